@@ -1,0 +1,1 @@
+"""Train and evaluate LLM agents that act from a short written belief."""

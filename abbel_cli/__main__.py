@@ -1,0 +1,3 @@
+from abbel_cli.cli import main
+
+main()

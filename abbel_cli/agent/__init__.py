@@ -1,0 +1,1 @@
+"""The episode loop, memory modes, prompts and records. Imports without torch."""

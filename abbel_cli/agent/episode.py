@@ -1,0 +1,201 @@
+"""The one episode loop. Training, sweeps and hosted models all play through it, and each episode advances alone."""
+
+import math
+import random
+from dataclasses import dataclass
+from itertools import count
+
+from abbel_cli.agent.memory import MODES, Brief, Memory, assistant, user
+from abbel_cli.agent.players import Player
+from abbel_cli.agent.prompts import BELIEF_TAG
+from abbel_cli.agent.records import Call, End, Episode, Kind, Message, Turn
+from abbel_cli.envs.base import Action, Environment, Game, Observation, Posterior, Split
+from abbel_cli.errors import AbbelError, PromptTooLong
+from abbel_cli.seeds import derive_seed
+from abbel_cli.settings.schema import PlaySettings
+from abbel_cli.tracebacks import describe_failure
+
+
+@dataclass(frozen=True)
+class WrittenBelief:
+    """A belief that parsed at first try, with all that it was written from."""
+
+    belief: str
+    previous: str
+    exchanges: list[tuple[str, str]]
+    after_valid_action: bool
+    posterior: Posterior | None
+    turn: int
+    call: int
+
+
+class Observer:
+    """Is told of an episode's events as they happen. This base class ignores them."""
+
+    def on_call(self, call: Call) -> None: ...
+
+    def on_turn(self, turn: Turn) -> None: ...
+
+    def on_belief(self, play: "Play", written: WrittenBelief) -> None: ...
+
+    async def finish(self) -> None:
+        """Awaited once the episode is scored, while its game is still open."""
+
+    async def close(self) -> None:
+        """Always called last."""
+
+
+class _Over(Exception):
+    def __init__(self, end: End) -> None:
+        self.end = end
+
+
+class Play:
+    """One episode in progress."""
+
+    game: Game
+    memory: Memory
+
+    def __init__(
+        self,
+        env: Environment,
+        player: Player,
+        settings: PlaySettings,
+        split: Split,
+        index: int,
+        member: int = 0,
+        observer: Observer | None = None,
+    ) -> None:
+        self.env, self.player, self.settings, self.split = env, player, settings, split
+        self.observer = observer or Observer()
+        self.task_seed = derive_seed(settings.seed, split, index)
+        self.seed = derive_seed(self.task_seed, member)
+        self.episode = Episode(env=env.name, mode=settings.mode, index=index, task={})
+
+    async def run(self) -> Episode:
+        """Play to the end. A failure of the environment or of a server is recorded as an error, never as a score."""
+        episode = self.episode
+        try:
+            episode.task = self.env.draw(self.split, episode.index, self.settings.seed)
+            self.game = self.env.start(episode.task, random.Random(self.task_seed))
+            try:
+                episode.end = await self._turns()
+                await self._score()
+                await self.observer.finish()
+            finally:
+                await self.observer.close()
+                await self.game.close()
+        except AbbelError:
+            raise
+        except Exception as error:
+            episode.end, episode.reward, episode.success = "error", None, False
+            episode.error = describe_failure(error)
+        return episode
+
+    async def _turns(self) -> End:
+        game, turns = self.game, self.episode.turns
+        await game.open()
+        self.memory = MODES[self.settings.mode](Brief(game.instructions, game.task, game.action_format), self.settings)
+        self.max_calls = self.settings.call_limit(game.max_turns, training=self.split == "train")
+        try:
+            while not (await self._act()).done:
+                if sum(turn.valid for turn in turns) >= game.max_turns:
+                    return "out_of_turns"
+                if self.memory.belief_due:
+                    await self._believe()
+                elif carried := self.memory.carried():
+                    self._note_belief(carried)
+        except _Over as over:
+            return over.end
+        except PromptTooLong:
+            return "overflow"
+        return "finished"
+
+    async def _act(self) -> Observation:
+        call = await self._call("action", self.memory.action_messages(self.game.hint()))
+        tag, text = self._read(call, self.game.action_tags) or (None, None)
+        if tag and text:
+            seen = await self.game.step(Action(tag, text))
+        else:
+            seen = Observation(self.memory.text(self.settings.prompts.no_action, reason=_slip(call)), valid=False)
+        observation = self.player.ruler.clip(seen.text, self.settings.max_observation_tokens, call)
+        self.posterior = self.game.posterior()
+        truth = self.posterior.text if self.posterior else None
+        turn = Turn(action=text, tag=tag, observation=observation, valid=seen.valid, truth=truth)
+        self.episode.turns.append(turn)
+        self.memory.record(call.reply, text or "(none)", observation)
+        self.observer.on_turn(turn)
+        if not call.parsed and self.settings.on_slip == "end":
+            raise _Over("parse_failure")
+        return seen
+
+    async def _believe(self) -> None:
+        memory, episode = self.memory, self.episode
+        messages = first_try = memory.belief_messages()
+        for attempt in count():
+            call = await self._call("belief", messages)
+            if belief := self.read_belief(call):
+                if attempt == 0:
+                    self.observer.on_belief(self, self._written(belief))
+                break
+            if self.settings.on_slip == "end":
+                raise _Over("parse_failure")
+            retry = memory.text(self.settings.prompts.retry, reason=_slip(call))
+            messages = [*first_try, assistant(call.reply), user(retry)]
+        memory.believe(call.reply, belief)
+        self._note_belief(belief)
+        if self.posterior and (read := self.posterior.read(belief)) is not None:
+            episode.turns[-1].belief_correct = self.posterior.matches(read)
+
+    def read_belief(self, call: Call) -> str | None:
+        found = self._read(call, (BELIEF_TAG,))
+        return self.player.ruler.clip(found[1], self.settings.max_belief_tokens, call) if found else None
+
+    def _written(self, belief: str) -> WrittenBelief:
+        memory, episode = self.memory, self.episode
+        previous = memory.belief or memory.text(self.settings.prompts.no_belief)
+        last = len(episode.turns) - 1
+        valid = episode.turns[last].valid
+        return WrittenBelief(belief, previous, list(memory.recent), valid, self.posterior, last, len(episode.calls) - 1)
+
+    def _note_belief(self, belief: str) -> None:
+        turn = self.episode.turns[-1]
+        turn.belief, turn.belief_tokens = belief, self.player.ruler.count(belief, self.episode.calls[-1])
+
+    async def _call(self, kind: Kind, messages: list[Message]) -> Call:
+        calls = self.episode.calls
+        # A belief is only worth a call if one is left to act on it.
+        if len(calls) + (kind == "belief") >= self.max_calls:
+            raise _Over("out_of_calls")
+        call = await self.ask(kind, messages, len(self.episode.turns) - (kind == "belief"), len(calls))
+        calls.append(call)
+        self.observer.on_call(call)
+        return call
+
+    async def ask(self, kind: Kind, messages: list[Message], turn: int, *stream: int | str) -> Call:
+        """One call to the player, on the random stream that `stream` names within this episode."""
+        reply = await self.player.reply(kind, messages, derive_seed(self.seed, *stream), self.game)
+        return Call(**dict(reply), kind=kind, turn=turn, messages=messages)
+
+    def _read(self, call: Call, tags: tuple[str, ...]) -> tuple[str, str] | None:
+        found = self.settings.prompts.read(call.reply, call.cut_off, tags)
+        call.parsed = found is not None
+        return found
+
+    async def _score(self) -> None:
+        episode, game = self.episode, self.game
+        score = await game.score(episode)
+        if not all(map(math.isfinite, [score.reward, *score.metrics.values()])):
+            raise ValueError(f"the environment's score is not finite: {score}")
+        episode.reward, episode.success = float(score.reward), bool(score.success)
+        episode.metrics = {name: float(value) for name, value in score.metrics.items()}
+        if episode.calls:
+            first = episode.calls[0]
+            shown = [
+                part for part in (game.instructions, game.task) if any(part in m["content"] for m in first.messages)
+            ]
+            episode.fixed_tokens = sum(self.player.ruler.count_in_prompt(part, first) for part in shown)
+
+
+def _slip(call: Call) -> str:
+    return "Your reply was too long and was cut off." if call.cut_off else "Your reply was not in the required format."

@@ -1,0 +1,89 @@
+"""The wording of every call, and how replies are read. A recipe replaces any of it under `prompts`."""
+
+from string import Formatter
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from abbel_cli.agent.tags import find_tag, without_reasoning
+
+BELIEF_TAG = "belief"
+_EVERYWHERE = {"instructions", "task", "action_format", "memory_tag"}
+_PLACEHOLDERS = {
+    "first_action": {"hint"},
+    "action": {"belief", "recent", "hint"},
+    "belief": {"belief", "recent"},
+    "exchange": {"action", "observation"},
+    "chat_action": {"observation", "belief", "hint"},
+    "chat_belief": {"observation"},
+    "mem1_first": {"hint"},
+    "mem1_next": {"observation", "hint"},
+    "retry": {"reason"},
+    "no_action": {"reason"},
+}
+_ACT = "Think briefly inside <think></think>, then act. {action_format}"
+_BELIEVE = (
+    "Think briefly inside <think></think>, then write your updated belief inside <belief></belief>. "
+    "Keep everything learned so far that matters for the task, as concisely as you can. "
+    "State what you know; leave out plans and future actions."
+)
+_REMEMBER = (
+    "Earlier turns will be hidden from you. First write a cumulative summary of all that you have learned, and "
+    "your reasoning, inside <{memory_tag}></{memory_tag}>. Then act. {action_format}"
+)
+
+
+class Prompts(BaseModel):
+    """Python format strings. A paragraph whose placeholders are all empty is left out."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    system: str = "{instructions}"
+    first_action: str = "{task}\n\n{hint}\n\n" + _ACT
+    action: str = "{task}\n\nYour current belief:\n<belief>{belief}</belief>\n\n{recent}\n\n{hint}\n\n" + _ACT
+    belief: str = "{task}\n\nYour previous belief:\n<belief>{belief}</belief>\n\n{recent}\n\n" + _BELIEVE
+    exchange: str = "Your action: {action}\nWhat you observed:\n{observation}"
+    no_belief: str = "Nothing is known yet."
+    chat_action: str = "{observation}\n\nYour current belief:\n<belief>{belief}</belief>\n\n{hint}\n\n" + _ACT
+    chat_belief: str = "{observation}\n\n" + _BELIEVE
+    mem1_first: str = "{task}\n\n{hint}\n\n" + _REMEMBER
+    mem1_next: str = "<information>{observation}</information>\n\n{hint}"
+    retry: str = "{reason} Write your belief again, inside <belief></belief>."
+    no_action: str = "{reason} {action_format}"
+    memory_tag: str = "memory"
+    """Not `think`, which some chat templates delete from earlier replies."""
+    tags: bool = True
+    """False makes the whole reply the action or belief, which saves small models a third of their tokens."""
+
+    @model_validator(mode="after")
+    def _known_placeholders(self) -> Self:
+        for name, template in self:
+            allowed = _EVERYWHERE | _PLACEHOLDERS.get(name, set())
+            if isinstance(template, str) and (unknown := _placeholders(template) - allowed):
+                choices = ", ".join(f"{{{field}}}" for field in sorted(allowed))
+                raise ValueError(f"{name} uses {{{min(unknown)}}}; it may use {choices}, and {{{{ for a brace")
+        return self
+
+    def read(self, reply: str, cut_off: bool, tags: tuple[str, ...]) -> tuple[str, str] | None:
+        """The tag and text of a reply's answer. Of several tags, the earliest in `tags` wins."""
+        answer = without_reasoning(reply, cut_off)
+        if not self.tags:
+            return (tags[0], answer.strip()) if answer.strip() and not cut_off else None
+        return next(((tag, text) for tag in tags if (text := find_tag(answer, tag))), None)
+
+    def write(self, tag: str, text: str) -> str:
+        """The shortest reply that `read` takes for this answer."""
+        return f"<{tag}>{text}</{tag}>" if self.tags else text
+
+
+def render(template: str, **values: str) -> str:
+    kept = []
+    for paragraph in template.split("\n\n"):
+        fields = _placeholders(paragraph)
+        if not fields or any(values[field] for field in fields):
+            kept.append(paragraph.format_map(values))
+    return "\n\n".join(kept)
+
+
+def _placeholders(template: str) -> set[str]:
+    return {field for _, field, _, _ in Formatter().parse(template) if field is not None}

@@ -1,0 +1,94 @@
+"""Rich output. News goes to standard error, so that standard output holds the result alone."""
+
+import asyncio
+import json
+import sys
+from collections.abc import Callable, Coroutine, Mapping
+from contextlib import nullcontext, redirect_stdout
+from typing import Any, TypeVar
+
+from rich import progress as bars
+from rich.console import Console
+
+from abbel_cli.interrupts import interruptible
+from abbel_cli.progress import Progress
+
+T = TypeVar("T")
+_STEP_FIGURES = {
+    "reward": "+.2f",
+    "success": ".0%",
+    "kl": ".4f",
+    "val_reward": "+.2f",
+    "tokens_per_s": ",.0f",
+    "step_s": ".1f",
+}
+
+
+def console(stderr: bool = False) -> Console:
+    """Text from users and models is never read as markup. Piped output is plain and is not wrapped."""
+    stream = sys.stderr if stderr else sys.stdout
+    width = None if stream.isatty() else 200
+    return Console(file=stream, markup=False, emoji=False, highlight=False, width=width)
+
+
+def printable(text: str) -> str:
+    """Without the control characters that would let a model's text drive the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+
+
+def print_json(result: Any) -> None:
+    print(json.dumps(result, indent=2, default=str))
+
+
+class LiveProgress(Progress):
+    """A live bar with the time left on a terminal; plain lines anywhere else."""
+
+    def __init__(self) -> None:
+        self.console = console(stderr=True)
+        self.bar = bars.Progress(
+            bars.SpinnerColumn(),
+            bars.TextColumn("{task.description}", markup=False),
+            bars.BarColumn(bar_width=20),
+            bars.TextColumn("{task.fields[count]}"),
+            bars.TimeRemainingColumn(),
+            bars.TextColumn("{task.fields[figures]}", markup=False),
+            console=self.console,
+            transient=True,
+            refresh_per_second=4,
+            speed_estimate_period=3600,
+            redirect_stdout=False,
+            disable=not self.console.is_terminal,
+        )
+        self._phase = ""
+
+    def note(self, text: str) -> None:
+        self.console.print(printable(text), soft_wrap=True)
+
+    def begin(self, phase: str, total: int | None = None, done: int = 0) -> None:
+        for task in self.bar.task_ids:
+            self.bar.remove_task(task)
+        self._task = self.bar.add_task(phase, total=total, completed=done, figures="", count="")
+        if self.bar.disable and phase != self._phase:
+            self.note(f"{phase}…")
+        self._phase = phase
+
+    def advance(self, **figures: float) -> None:
+        self._show("  ".join(f"{name} {value:.4g}" for name, value in figures.items()))
+
+    def step(self, metrics: Mapping[str, float]) -> None:
+        shown = {
+            name: format(metrics[name], form) for name, form in _STEP_FIGURES.items() if metrics.get(name) is not None
+        }
+        self.note("  ".join([f"step {metrics['step']}", *(f"{name} {value}" for name, value in shown.items())]))
+        self._show(f"reward {shown['reward']}  {shown['tokens_per_s']} tokens/s")
+
+    def _show(self, figures: str) -> None:
+        task = self.bar.tasks[0]
+        self.bar.update(self._task, advance=1, figures=figures, count=f"{task.completed + 1:.0f}/{task.total or '?'}")
+
+
+def run_live(job: Callable[[Progress], Coroutine[Any, Any, T]]) -> T:
+    """Run a job under the live display. Whatever libraries or environments print joins the news."""
+    progress = LiveProgress()
+    with nullcontext() if progress.bar.disable else progress.bar, redirect_stdout(sys.stderr), interruptible():
+        return asyncio.run(job(progress))

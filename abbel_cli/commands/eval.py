@@ -1,0 +1,80 @@
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from abbel_cli.commands.options import Json, Out, TrustCode, app_for, positionals, value_of
+from abbel_cli.errors import UserError
+from abbel_cli.runs.folder import Run
+from abbel_cli.settings.recipe import Recipe, load_recipe
+from abbel_cli.settings.schema import EvalSettings
+
+
+def build(args: list[str]) -> typer.Typer:
+    args[:] = _one_flag_each("--ckpts", args)
+    recipe = recipe_named_in(args)
+    return app_for(evaluate, EvalSettings, *([recipe.env_class.Settings] if recipe else []))
+
+
+def _one_flag_each(flag: str, args: list[str]) -> list[str]:
+    """Lets `--ckpts runs/*` work: the folders that follow its value are values too."""
+    spread: list[str] = []
+    for argument in args:
+        follows = (
+            spread[-2:-1] == [flag] and not argument.startswith("-") and ("/" in argument or Path(argument).is_dir())
+        )
+        spread += [flag, argument] if follows and not Path(argument.partition(":")[0]).is_file() else [argument]
+    return spread
+
+
+def recipe_named_in(args: list[str]) -> Recipe | None:
+    """The recipe whose environment's settings become flags: the TARGET's, or else that of the run."""
+    trust = "--trust-code" in args
+    if named := positionals(args):
+        return load_recipe(named[0], trust)
+    paths = [
+        Path(path)
+        for place in range(len(args))
+        for flag in ("--ckpts", "--model")
+        if (path := value_of(flag, args[place:]))
+    ]
+    for path in paths:
+        run = Run.holding(path)[0] or Run(path)
+        if run.exists:
+            return run.recipe(trust)
+    return None
+
+
+def evaluate(
+    target: Annotated[str | None, typer.Argument(help="An environment or a recipe. A run supplies its own.")] = None,
+    ckpts: Annotated[list[Path] | None, typer.Option(help="Run folders, or checkpoints.")] = None,
+    steps: Annotated[str | None, typer.Option(help="Only these steps of each run, such as 0,20,40.")] = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Follow the runs until their training ends.")] = False,
+    out: Out = None,
+    trust_code: TrustCode = False,
+    json: Json = False,
+    *,
+    flags: Mapping[str, Any],
+) -> None:
+    """Evaluate a run's starting model and checkpoints, or one --model, on the same seeded test tasks."""
+    from abbel_cli.commands.display import console, print_json, run_live
+    from abbel_cli.commands.tables import summary_table
+    from abbel_cli.evaluation import sweep
+
+    request = sweep.EvalRequest(target, ckpts or (), _numbers(steps), flags, out, watch, trust_code)
+    result = run_live(lambda progress: sweep.evaluate(request, progress))
+    if json:
+        print_json(result.rows)
+    elif result.rows:
+        console().print(summary_table(result.rows))
+        console().print(f"Saved in {', '.join(map(str, result.folders))}.", soft_wrap=True)
+    if result.problems:
+        raise UserError("\nError: ".join(result.problems))
+
+
+def _numbers(steps: str | None) -> list[int]:
+    with suppress(ValueError):
+        return [int(step) for step in (steps or "").replace(",", " ").split()]
+    raise UserError(f"--steps cannot be {steps!r}; list step numbers, such as 0,20,40.")

@@ -1,0 +1,62 @@
+"""Summary rows and episodes, for the terminal."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from abbel_cli.agent.records import Episode
+from abbel_cli.commands.display import printable
+
+_LEFT_TO_THE_FILE = ("turns", "peak_working_tokens", "prompt_tokens", "reply_tokens", "peak_belief_tokens")
+
+
+def summary_table(rows: Sequence[Mapping[str, Any]]) -> Table:
+    """Each mean with its standard error. What all rows share goes in the title."""
+    names = [
+        n
+        for n in dict.fromkeys(name for row in rows for name in row)
+        if not n.endswith("_sem") and n not in _LEFT_TO_THE_FILE
+    ]
+    names = [name for name in names if any(row.get(name) is not None for row in rows)]
+    names = [name for name in names if name != "errors" or any(row["errors"] for row in rows)]
+    plain = [name for name in names if not any(f"{name}_sem" in row for row in rows)]
+    shared = [
+        name
+        for name in plain
+        if name not in ("step", "errors") and all(row.get(name) == rows[0].get(name) for row in rows)
+    ]
+    title = ", ".join(f"{name} {_cell(rows[0], name)}" for name in shared)
+    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    columns = [name for name in names if name not in shared]
+    for name in columns:
+        table.add_column(
+            name.replace("_", " "), justify="left" if isinstance(rows[0].get(name), str) else "right", overflow="fold"
+        )
+    for row in rows:
+        table.add_row(*(_cell(row, name) for name in columns))
+    return table
+
+
+def _cell(row: Mapping[str, Any], name: str) -> str:
+    value, error = row.get(name), row.get(f"{name}_sem")
+    if not isinstance(value, float):
+        return "" if value is None else printable(str(value))
+    form = ".1%" if name.endswith(("success", "accuracy")) else ".0f" if name.endswith("tokens") else ".3f"
+    return format(value, form) + ("" if error is None else f" ± {error:{form}}")
+
+
+def episode_table(episode: Episode) -> Table:
+    table = Table(
+        title=printable(f"{episode.task}, reward {episode.reward}"),
+        title_justify="left",
+        box=box.SIMPLE_HEAD,
+        show_lines=True,
+    )
+    columns = [name for name in ("action", "observation", "belief") if any(getattr(t, name) for t in episode.turns)]
+    for name in columns:
+        table.add_column(name, overflow="fold")
+    for turn in episode.turns:
+        table.add_row(*(printable(getattr(turn, name) or "") for name in columns))
+    return table

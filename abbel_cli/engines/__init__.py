@@ -1,0 +1,1 @@
+"""Messages in, text out: vLLM, embedded transformers and OpenAI-compatible HTTP."""

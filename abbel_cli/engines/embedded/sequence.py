@@ -1,0 +1,88 @@
+"""A request in progress, and the drawing of its next token."""
+
+import random
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abbel_cli.engines.embedded.linear import Adapter
+from abbel_cli.engines.sampler import Completion, Request
+
+
+@dataclass(eq=False)
+class Sequence:
+    key: int
+    request: Request
+    adapter: Adapter | None
+    tokens: list[int] = field(init=False)
+    computed: int = 0
+    """How many of the tokens have their keys and values cached."""
+    result: Completion = field(default_factory=Completion)
+    done: bool = False
+    pages: list[int] = field(default_factory=list)
+    stale: bool = False
+    """The weights changed under it, so no other request may reuse its cache."""
+    cache: Any = None
+    """On the plain path, its own transformers cache."""
+
+    def __post_init__(self) -> None:
+        self.tokens = self.request.prompt[: -1 if self.request.scored else None]
+        self._rng = random.Random(self.request.seed)
+
+    @property
+    def first_read(self) -> int:
+        """The first position whose logits are needed."""
+        return len(self.request.prompt) - 1 - self.request.scored
+
+    def reads(self, count: int) -> int:
+        """Of the next `count` tokens, how many at the end need logits."""
+        return max(0, min(count, self.computed + count - self.first_read))
+
+    def draws(self, reads: int) -> list[tuple[float, int]]:
+        """For each such token, a uniform number to sample with, or else the id that is being scored."""
+        if not self.request.scored:
+            return [(self._rng.random(), -1)] * reads if reads else []
+        start = self.first_read + 1 + len(self.result.ids)
+        return [(0.0, token) for token in self.request.prompt[start : start + reads]]
+
+    def accept(self, token: int, logprob: float) -> None:
+        request, result = self.request, self.result
+        result.ids.append(token)
+        result.logprobs.append(logprob)
+        if request.scored:
+            self.done = len(result.ids) == request.scored
+        else:
+            self.tokens.append(token)
+            self.done = token in request.stop_ids or len(result.ids) == request.max_tokens
+
+
+def advance(batch: list[tuple[Sequence, int]], logits_RV: Tensor) -> None:
+    """Give each sequence, which has just computed that many tokens, what its rows of the logits decide."""
+    owners, draws = [], []
+    for sequence, count in batch:
+        reads = sequence.reads(count)
+        owners += [sequence] * reads
+        draws += sequence.draws(reads)
+        sequence.computed += count
+    if not owners:
+        return
+    device = logits_RV.device
+    temperatures = [sequence.request.temperature for sequence in owners]
+    if set(temperatures) - {0, 1}:
+        logits_RV = logits_RV.float() / torch.tensor([t or 1.0 for t in temperatures], device=device)[:, None]
+    logprobs_RV = logits_RV.log_softmax(-1, dtype=torch.float32)
+    uniform_R, chosen_R = (torch.tensor(column, device=device) for column in zip(*draws))
+    if any(token < 0 for _, token in draws):
+        # Inverting the distribution takes one number from each request's own stream, whatever else is in the batch.
+        mass_RV = logprobs_RV.exp().cumsum_(-1)
+        sampled_R = torch.searchsorted(mass_RV, uniform_R[:, None] * (1 - 2**-23) * mass_RV[:, -1:], right=True)[:, 0]
+        if 0 in temperatures:
+            sampled_R = torch.where(torch.tensor(temperatures, device=device) == 0, logprobs_RV.argmax(-1), sampled_R)
+        chosen_R = torch.where(chosen_R < 0, sampled_R, chosen_R)
+    if logprobs_RV[:, 0].isnan().any():
+        raise FloatingPointError("the model's logits are not finite")
+    picked_R = logprobs_RV.gather(1, chosen_R[:, None])[:, 0]
+    for sequence, token, logprob in zip(owners, chosen_R.tolist(), picked_R.tolist()):
+        sequence.accept(token, logprob)

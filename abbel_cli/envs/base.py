@@ -1,0 +1,159 @@
+"""What an environment provides. It never sees tokens, modes or engines."""
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from abbel_cli.agent.records import Episode, Task
+from abbel_cli.envs.posterior import Posterior as Posterior
+from abbel_cli.errors import UserError
+from abbel_cli.seeds import derive_seed
+from abbel_cli.settings.schema import Settings as BaseSettings
+
+if TYPE_CHECKING:
+    from abbel_cli.engines.clients import Clients
+
+Split = Literal["train", "warm-start", "validation", "test"]
+
+
+@dataclass(frozen=True)
+class Action:
+    tag: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Observation:
+    text: str
+    done: bool = False
+    valid: bool = True
+    """False when the action broke the rules: it spends a call but no turn, and `text` says what was wrong."""
+
+
+@dataclass(frozen=True)
+class Score:
+    reward: float
+    success: bool = False
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """Each is averaged over the episodes that report it."""
+
+
+class Game(ABC):
+    """The state of one episode."""
+
+    instructions: str = ""
+    """The rules. Keep them the same for all tasks, and they are computed once."""
+    task: str = ""
+    """What the agent is told of this task. Every call sees it, so the belief need not hold it."""
+    action_tags: tuple[str, ...] = ("action",)
+    """The tags that mark an action. If a reply has several, the earliest here wins."""
+    action_format: str = "Put your action inside <action></action>."
+    max_turns: int = 10
+    reference: str | None = None
+    """The hidden text that the agent is trying to learn, for `--reconstruct reference`."""
+
+    async def open(self) -> None:  # noqa: B027
+        """Set-up that has to wait for something. It may set the attributes above."""
+
+    def hint(self) -> str:
+        """Shown with the next action call, such as the number of turns left."""
+        return ""
+
+    @abstractmethod
+    async def step(self, action: Action) -> Observation: ...
+
+    @abstractmethod
+    async def score(self, episode: Episode) -> Score:
+        """Called once, however the episode ended."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Always called last."""
+
+    def posterior(self) -> Posterior | None:
+        """Exactly what the observations so far imply, for the domain grader. Later turns must not change it."""
+        return None
+
+    def teacher_action(self, rng: random.Random) -> Action:
+        """A good next action, for warm starts. It should depend on `teacher_belief` alone."""
+        raise NotImplementedError
+
+    def teacher_belief(self) -> str:
+        posterior = self.posterior()
+        if posterior is None:
+            raise UserError("This environment's teacher writes no beliefs; define `teacher_belief` on its game.")
+        return posterior.text
+
+    def answer_hint(self) -> str:
+        """The hint that demands a final answer now, for the outcome grader."""
+        return "This is your last turn: give your final answer now."
+
+    async def score_answer(self, action: Action) -> float:
+        """What this action would earn as the final answer, for the outcome grader. It must change nothing."""
+        raise NotImplementedError
+
+    def defines(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Game, method)
+
+
+class Environment(ABC):
+    """A family of tasks. One object serves a whole job, so it holds data and clients, and no episode's state."""
+
+    class Settings(BaseSettings):
+        """Each field becomes a flag and a recipe key."""
+
+    name: ClassVar[str]
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    """Values for abbel's own settings that suit this environment. Recipes and flags override them."""
+
+    def __init_subclass__(cls) -> None:
+        if "name" not in vars(cls):
+            cls.name = cls.__name__.lower()
+
+    def __init__(self, settings: Any) -> None:
+        self.settings = settings
+
+    @classmethod
+    def test_defaults(cls, settings: Any) -> Mapping[str, Any]:
+        """Settings that differ at test time, given those of training. A recipe's `test` section overrides them."""
+        return {}
+
+    @classmethod
+    def variants(cls, settings: Any) -> Sequence[Mapping[str, Any]]:
+        """Settings to evaluate one after another, each as a row of its own, such as several difficulties."""
+        return [{}]
+
+    async def open(self, clients: "Clients") -> None:  # noqa: B027
+        """Connect to whatever the games need. `clients` closes it when the job ends."""
+
+    def tasks(self, split: Split) -> Sequence[Task]:
+        """The tasks of `train`, `validation` or `test`, as JSON-ready dicts. Called often, so load them once."""
+        raise UserError(f"The environment {self.name} has no tasks; define `tasks` or `draw` on it.")
+
+    def draw(self, split: Split, index: int, seed: int) -> Task:
+        """Task number `index` of an endless seeded stream: by default `tasks`, shuffled anew for each pass."""
+        tasks = self.tasks("train" if split == "warm-start" else split)
+        if not tasks:
+            raise UserError(f"The environment {self.name} has no {split} tasks; give it data that has some.")
+        epoch, place = divmod(index, len(tasks))
+        return tasks[_order(len(tasks), derive_seed(seed, split, epoch))[place]]
+
+    @abstractmethod
+    def start(self, task: Task, rng: random.Random) -> Game:
+        """A new game. The episodes of one group get the same task and an equal `rng`."""
+
+    def data_files(self) -> Sequence[Path]:
+        """The files that the tasks come from. A run records their hashes, and refuses to continue on others."""
+        return ()
+
+    def baselines(self) -> Mapping[str, float]:
+        """Yardsticks to print beside the scores, such as `random_success`."""
+        return {}
+
+
+@lru_cache(maxsize=8)
+def _order(size: int, seed: int) -> list[int]:
+    return random.Random(seed).sample(range(size), size)

@@ -1,0 +1,33 @@
+"""The failures that abbel tells apart."""
+
+import importlib.util
+
+
+class AbbelError(Exception):
+    """Stops the command, with a message and no traceback."""
+
+    exit_code = 1
+
+
+class UserError(AbbelError):
+    """Bad usage or input. The message is one sentence naming the cause and the fix."""
+
+    exit_code = 2
+
+
+class ServiceError(Exception):
+    """A server or tool stayed down through its retries. It costs one episode, which is counted and not scored."""
+
+
+class PromptTooLong(Exception):
+    """A prompt, with its reply budget, does not fit."""
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def require(module: str, extra: str) -> None:
+    """Refuse to go on without an optional package, and name its install command."""
+    if importlib.util.find_spec(module) is None:
+        raise UserError(f"{module} is not installed; run `pip install '.[{extra}]'` in the abbel checkout.")

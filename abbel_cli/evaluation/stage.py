@@ -1,0 +1,81 @@
+"""One loaded engine that plays subject after subject: weights are swapped in place, and adapters share it."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack, asynccontextmanager
+from functools import cache
+
+from abbel_cli.agent.players import ModelPlayer
+from abbel_cli.engines.base import Engine
+from abbel_cli.engines.chat import ChatFormat
+from abbel_cli.engines.clients import Clients
+from abbel_cli.engines.launch import choose_engine, open_sampler
+from abbel_cli.engines.local import LocalEngine
+from abbel_cli.engines.sampler import Sampler
+from abbel_cli.errors import UserError
+from abbel_cli.evaluation.subjects import Subject
+from abbel_cli.models.budget import Budget
+from abbel_cli.models.machine import Machine
+from abbel_cli.models.source import ModelSource
+from abbel_cli.settings.schema import PlaySettings
+
+ADAPTERS_AT_ONCE = 8
+
+
+class Stage(ExitStack):
+    def __init__(self, clients: Clients, lora_rank: int = 0, context: int = 0) -> None:
+        """The engine is started for at least this rank and context, so that no later subject needs another."""
+        super().__init__()
+        self.clients, self.lora_rank, self.context = clients, lora_rank, context
+        self._started: tuple[object, ...] | None = None
+        self._loaded: ModelSource | None = None
+        self._chat = cache(lambda source: ChatFormat(source.folder, source.name))
+
+    @staticmethod
+    def at_once(settings: PlaySettings) -> int:
+        """The embedded engine plays one subject at a time, which makes its results independent of the others'."""
+        return ADAPTERS_AT_ONCE if choose_engine(settings.engine, Machine.detect()) == "vllm" else 1
+
+    @asynccontextmanager
+    async def players(self, cast: Sequence[tuple[Subject, PlaySettings]]) -> AsyncIterator[list[ModelPlayer]]:
+        """A player for each subject. They must share one base model."""
+        base, chat = cast[0][0].base, self._chat(cast[0][0].base)
+        for subject, settings in cast:
+            if (settings.max_reply_tokens or 0) >= base.context:
+                raise UserError(f"{base.name} holds {base.context} tokens in all; lower --max-reply-tokens.")
+            self.lora_rank = max(self.lora_rank, subject.lora_rank)
+            self.context = max(self.context, settings.context)
+        sampler = self._sampler_for(base, cast[0][1])
+        with ExitStack() as adapters:
+            for folder in {subject.adapter.folder for subject, _ in cast if subject.adapter}:
+                sampler.backend.load_adapter(str(folder), folder)
+                adapters.callback(sampler.backend.drop_adapter, str(folder))
+            players = []
+            for subject, settings in cast:
+                engine = LocalEngine(sampler, chat, str(subject.adapter.folder) if subject.adapter else None)
+                players.append(ModelPlayer(engine, settings, await self._writer(subject, settings, engine)))
+            yield players
+
+    async def _writer(self, subject: Subject, settings: PlaySettings, engine: LocalEngine) -> Engine | None:
+        if settings.belief_source != "frozen":
+            return None
+        start = subject.start or subject.base
+        if settings.belief_model or start != subject.base:
+            return await self.clients.model(settings.belief_model or str(start.folder))
+        return engine.with_adapter(None)
+
+    def _sampler_for(self, base: ModelSource, settings: PlaySettings) -> Sampler:
+        machine = Machine.detect(settings.precision)
+        kind = choose_engine(settings.engine, machine)
+        limits = (self.lora_rank, self.context) if kind == "vllm" else None
+        if (wanted := (kind, machine.dtype, base.architecture, limits)) != self._started:
+            if self._started and self._started[2] != base.architecture:
+                self.clients.progress.note(f"{base.name} is another base model, so it gets an engine of its own.")
+            self.close()
+            budget = Budget(base, machine, self.lora_rank, cache_tokens=256 * self.context, cache_share=0.4)
+            self._sampler = self.enter_context(open_sampler(kind, budget, self.context, ADAPTERS_AT_ONCE))
+            self._started = wanted
+        elif base != self._loaded:
+            self._sampler.backend.load_model(base)
+        self._sampler.backend.clear_cache()
+        self._loaded = base
+        return self._sampler

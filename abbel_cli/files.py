@@ -1,0 +1,96 @@
+"""Writing files so that a kill leaves the old content or the new, never a part."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from abbel_cli.errors import UserError
+
+_LOCK = ".lock"
+_PATIENCE_S = 0.5  # Longer than `is_claimed` holds the lock.
+
+
+@contextmanager
+def published(path: Path) -> Iterator[Path]:
+    """Yield a hidden path to write a file or folder to. It is flushed to disk and renamed when the block succeeds."""
+    draft = path.with_name(f".{path.name}.partial")
+    _delete(draft)
+    try:
+        yield draft
+        for written in [*draft.rglob("*"), draft]:
+            descriptor = os.open(written, os.O_RDONLY)
+            os.fsync(descriptor)
+            os.close(descriptor)
+        draft.replace(path)
+    finally:
+        _delete(draft)
+
+
+def write_text(path: Path, text: str) -> None:
+    with published(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def remove(path: Path) -> None:
+    """Hide a file or folder first, so that a kill cannot leave half of it under its name."""
+    hidden = path.with_name(".removed.partial")
+    if path == hidden:
+        return _delete(path)
+    _delete(hidden)
+    _delete(path.rename(hidden))
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def complete_lines(path: Path) -> Iterator[bytes]:
+    """The lines of an append-only log, without a last one that a kill cut short."""
+    if path.exists():
+        with path.open("rb") as log:
+            yield from (line for line in log if line.endswith(b"\n"))
+
+
+@contextmanager
+def claimed(folder: Path, marker: str) -> Iterator[None]:
+    """Hold an output folder for this process alone. It must be new, empty, or ours by its `marker` file."""
+    try:
+        created = not folder.exists()
+        folder.mkdir(parents=True, exist_ok=True)
+        if not (folder / marker).exists() and any(not p.name.startswith(".") for p in folder.iterdir()):
+            raise UserError(f"{folder} already holds other files; pass a new or empty folder as --out.")
+        lock = FileLock(folder / _LOCK).acquire(timeout=_PATIENCE_S)
+    except Timeout:
+        raise UserError(f"Another abbel command is writing to {folder}; wait for it, or pass another --out.") from None
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder} ({error.strerror}); pass another folder as --out.") from None
+    try:
+        with lock:
+            yield
+    finally:
+        if created and all(path.name == _LOCK for path in folder.iterdir()):
+            shutil.rmtree(folder)  # A command that was refused leaves nothing behind.
+
+
+def is_claimed(folder: Path) -> bool:
+    try:
+        with FileLock(folder / _LOCK).acquire(timeout=0):
+            return False
+    except Timeout:
+        return True
+
+
+def unused(stem: Path) -> Path:
+    """The first of STEM, STEM-2, STEM-3… that does not exist."""
+    path, number = stem, 1
+    while path.exists():
+        number += 1
+        path = stem.with_name(f"{stem.name}-{number}")
+    return path

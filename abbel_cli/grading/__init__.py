@@ -1,0 +1,1 @@
+"""Belief graders, and the sampling of second beliefs while episodes play."""

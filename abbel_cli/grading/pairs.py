@@ -1,0 +1,117 @@
+"""Samples and grades a second belief beside each of an episode's own, while the episode plays on."""
+
+import asyncio
+import math
+from functools import partial
+
+from abbel_cli.agent.batch import cancel, gather
+from abbel_cli.agent.episode import Observer, Play, WrittenBelief
+from abbel_cli.agent.memory import Bottleneck, user
+from abbel_cli.agent.records import Call, Pair
+from abbel_cli.engines.local import LocalEngine
+from abbel_cli.envs.base import Action
+from abbel_cli.errors import PromptTooLong, ServiceError
+from abbel_cli.grading.case import BeliefCase, Grader
+from abbel_cli.settings.schema import TrainSettings
+
+
+class PairGrading(Observer):
+    """Serves one episode, and fills in its `pairs`."""
+
+    def __init__(self, grader: Grader, engine: LocalEngine, settings: TrainSettings) -> None:
+        self.grader, self.engine, self.settings = grader, engine, settings
+        self._first_grades: list[asyncio.Task[float | None]] = []
+        self._pairs: list[asyncio.Task[None]] = []
+
+    def on_belief(self, play: Play, written: WrittenBelief) -> None:
+        if self.settings.grader == "reconstruction" and not written.after_valid_action:
+            return
+        wanted = asyncio.ensure_future(self._still_wanted(list(self._first_grades)))
+        first = asyncio.create_task(self._first_grade(play, written, wanted))
+        self._first_grades.append(first)
+        self._pairs.append(asyncio.create_task(self._pair(play, written, wanted, first)))
+
+    async def finish(self) -> None:
+        await gather(self._pairs)
+
+    async def close(self) -> None:
+        await cancel([*self._pairs, *self._first_grades])
+
+    async def _still_wanted(self, earlier: list[asyncio.Task[float | None]]) -> bool:
+        """The drop rule is settled first, so that a belief that it would discard is never sampled."""
+        cutoff = self.settings.pair_cutoff
+        return cutoff is None or all(grade is None or grade >= cutoff for grade in await asyncio.gather(*earlier))
+
+    async def _first_grade(self, play: Play, written: WrittenBelief, wanted: asyncio.Future[bool]) -> float | None:
+        return await self._grade(play, written, written.belief) if await wanted else None
+
+    async def _pair(
+        self, play: Play, written: WrittenBelief, wanted: asyncio.Future[bool], first_grade: asyncio.Task[float | None]
+    ) -> None:
+        if not await wanted:
+            return
+        own = play.episode.calls[written.call]
+        call = await play.ask("belief", own.messages, written.turn, written.call, "second")
+        belief = play.read_belief(call)
+        if belief is None:
+            first, second = await first_grade, self.settings.invalid_grade
+            second = first - 1 if second is None and first is not None else second
+        elif belief == written.belief:
+            first = second = await first_grade
+        else:
+            second, first = await self._grade(play, written, belief), await first_grade
+        lengths = (self.engine.ruler.count(written.belief, own), self.engine.ruler.count(belief or "", call))
+        pairs = play.episode.pairs
+        pairs.append(
+            Pair(
+                turn=written.turn,
+                first=written.call,
+                second=call,
+                second_belief=belief,
+                belief_tokens=lengths,
+                grades=(first, second),
+            )
+        )
+        pairs.sort(key=lambda pair: pair.turn)
+
+    async def _grade(self, play: Play, written: WrittenBelief, belief: str) -> float | None:
+        async def generate(prompt: str) -> str:
+            return (await _side_call(play, written, [user(prompt)])).reply
+
+        case = BeliefCase(
+            belief=belief,
+            previous_belief=written.previous,
+            exchanges=written.exchanges,
+            after_valid_action=written.after_valid_action,
+            instructions=play.game.instructions,
+            task_text=play.game.task,
+            task=play.episode.task,
+            reference=play.game.reference,
+            posterior=written.posterior,
+            generate=generate,
+            score=self.engine.score,
+            answer=partial(_answer, play, written, belief),
+        )
+        try:
+            grade = await self.grader(case)
+        except (ServiceError, PromptTooLong):
+            return None
+        if grade is None:
+            return None
+        if not math.isfinite(grade):
+            raise ValueError(f"the grader returned {grade}; return None to abstain")
+        floor, ceiling = self.settings.grade_floor, self.settings.grade_ceiling
+        return float(min(max(grade, -math.inf if floor is None else floor), math.inf if ceiling is None else ceiling))
+
+
+async def _side_call(play: Play, written: WrittenBelief, messages: list[dict[str, str]]) -> Call:
+    """Both beliefs of a pair get the same random stream, so that luck does not separate them."""
+    return await play.ask("action", messages, written.turn, written.call, "grading")
+
+
+async def _answer(play: Play, written: WrittenBelief, belief: str) -> float:
+    memory = Bottleneck(play.memory.brief, play.settings)
+    memory.believe("", belief)
+    call = await _side_call(play, written, memory.action_messages(play.game.answer_hint()))
+    found = play.settings.prompts.read(call.reply, call.cut_off, play.game.action_tags)
+    return await play.game.score_answer(Action(*found)) if found else 0.0

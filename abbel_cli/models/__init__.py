@@ -1,0 +1,1 @@
+"""Finding and loading models, and what they need of the machine."""

@@ -1,0 +1,150 @@
+"""Finding a model's files, in a folder or on the hub. Only safetensors are read, and no model's code is run."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError
+from huggingface_hub.utils import disable_progress_bars
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+from abbel_cli.errors import UserError, first_line
+
+ADAPTER_CONFIG = "adapter_config.json"
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
+_NOT_ARCHITECTURE = ("_name_or_path", "dtype", "transformers_version", "use_cache")
+
+transformers.logging.disable_progress_bar()
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    folder: Path
+    revision: str | None = None
+    """The hub's commit; None for a local folder."""
+    random_weights: bool = False
+
+    @classmethod
+    def find(cls, name: str, revision: str | None = None) -> "ModelSource":
+        """Locate a model without fetching its weights, so that a mistake is named before a long download."""
+        folder = Path(name).expanduser()
+        if folder.is_dir():
+            return cls(str(folder.resolve()), folder.resolve())
+        if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+            raise UserError(f"There is no model folder {name}; check the path, or use a hub name.")
+        with disable_progress_bars():
+            folder = _download(name, revision, _SMALL_FILES)
+        return cls(name, folder, folder.name)
+
+    @property
+    def is_adapter(self) -> bool:
+        return (self.folder / ADAPTER_CONFIG).exists()
+
+    @cached_property
+    def config(self) -> PreTrainedConfig:
+        if self.is_adapter:
+            raise UserError(f"{self.name} is a LoRA adapter; merge it with `abbel export` and use the result.")
+        if not (self.folder / "config.json").exists():
+            raise UserError(f"{self.name} has no config.json; name a model or one checkpoint's folder.")
+        try:
+            return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        except Exception as error:
+            raise UserError(f"transformers cannot read {self.name} ({first_line(error)}); use another model.") from None
+
+    @property
+    def architecture(self) -> dict[str, Any]:
+        """Models with equal architectures differ in their weights alone."""
+        return {name: value for name, value in self.config.to_dict().items() if name not in _NOT_ARCHITECTURE}
+
+    @property
+    def context(self) -> int:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None) or 2**20
+
+    def weight_files(self) -> list[Path]:
+        """The safetensors files, fetched if need be, and checked to be whole."""
+        if self.revision:
+            self._fetched  # noqa: B018
+        index = self.folder / "model.safetensors.index.json"
+        names = ["adapter_model.safetensors" if self.is_adapter else "model.safetensors"]
+        if index.exists() and not (self.folder / names[0]).exists():
+            names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        for name in names:
+            try:
+                with safe_open(self.folder / name, "pt"):
+                    pass
+            except (OSError, SafetensorError):
+                raise UserError(f"{self.folder / name} is missing or half-written; fetch or save it again.") from None
+        return [self.folder / name for name in names]
+
+    @cached_property
+    def _fetched(self) -> Path:
+        return _download(self.name, self.revision, ["model*.safetensors", "adapter_model.safetensors"])
+
+    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for file in self.weight_files():
+            with safe_open(file, "pt") as opened:
+                yield from ((name, opened.get_tensor(name)) for name in opened.keys())  # noqa: SIM118
+
+    def fingerprint(self) -> str:
+        """Tells one set of weights from another, by samples spread through the files."""
+        if self.revision:
+            return self.revision
+        digest = hashlib.sha256()
+        for file in self.weight_files():
+            with file.open("rb") as opened:
+                for offset in range(0, size := file.stat().st_size, max(size // 256, 4096)):
+                    opened.seek(offset)
+                    digest.update(opened.read(4096))
+        return digest.hexdigest()[:16]
+
+    def load(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+        """The model in evaluation mode, where it stays: dropout would make one batch score two ways."""
+        if self.random_weights:
+            with torch.random.fork_rng(), device:
+                torch.manual_seed(0)
+                return AutoModelForCausalLM.from_config(self.config, dtype=dtype).eval()
+        self.weight_files()
+        model, report = AutoModelForCausalLM.from_pretrained(
+            self.folder,
+            dtype=dtype,
+            device_map=device,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+        if report["missing_keys"]:
+            raise UserError(
+                f"{self.name} has no weights for {min(report['missing_keys'])}; use a whole language model."
+            )
+        return model.eval()
+
+    @cached_property
+    def parameters(self) -> int:
+        try:
+            with torch.device("meta"):
+                return AutoModelForCausalLM.from_config(self.config).num_parameters()
+        except ValueError:
+            raise UserError(f"{self.name} is not a causal language model; use a chat model.") from None
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except GatedRepoError:
+        raise UserError(f"The model {name} is gated; accept its terms on the hub, then run `hf auth login`.") from None
+    except LocalEntryNotFoundError:
+        raise UserError(
+            f"The model {name} is no folder, and the hub did not supply it; check the name and the network."
+        ) from None
+    except (OSError, HFValidationError):
+        raise UserError(f"The model {name} is no folder, and was not found on the hub; check the name.") from None

@@ -1,0 +1,68 @@
+"""A run's checkpoints. Each appears whole, by one rename, so any `step_N` folder is complete."""
+
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from abbel_cli.files import published, remove
+
+# Not *.safetensors, which vLLM would try to load as the model's weights.
+OPTIMIZER = "optimizer.state"
+_INTERIM = "interim"
+_BASE = "base_fingerprint"
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step_{step}"
+
+    def steps(self, interim: bool = False) -> list[int]:
+        """An interim checkpoint is one saved on an interruption, only to continue from."""
+        found = (re.fullmatch(r"step_(0|[1-9]\d*)", path.name) for path in self.folder.glob("step_*"))
+        return sorted(
+            step for match in found if match for step in [int(match[1])] if interim or not self.is_interim(step)
+        )
+
+    def is_interim(self, step: int) -> bool:
+        return (self.path(step) / _INTERIM).exists()
+
+    def base(self, step: int) -> str | None:
+        return file.read_text() if (file := self.path(step) / _BASE).exists() else None
+
+    def promote(self, step: int) -> None:
+        (self.path(step) / _INTERIM).unlink(missing_ok=True)
+
+    @property
+    def latest(self) -> int:
+        return max(self.steps(interim=True), default=0)
+
+    @contextmanager
+    def writing(self, step: int, base: str, interim: bool = False) -> Iterator[Path]:
+        """`base` is the fingerprint of the model that the checkpoint was trained from."""
+        self.folder.mkdir(exist_ok=True)
+        for abandoned in self.folder.glob(".*.partial"):
+            remove(abandoned)
+        with published(self.path(step)) as draft:
+            draft.mkdir()
+            (draft / _BASE).write_text(base)
+            if interim:
+                (draft / _INTERIM).touch()
+            yield draft
+
+    def prune(self, keep: int | None, all_optimizers: bool, spared: Collection[int | None]) -> None:
+        """Keep step 0, the latest, the `spared`, and the newest `keep`; by default only the latest can be resumed."""
+        latest, regular = self.latest, [step for step in self.steps() if step]
+        kept = {0, latest, *spared, *(regular[-keep:] if keep else regular)}
+        for step in self.steps(interim=True):
+            if step not in kept:
+                remove(self.path(step))
+            elif step != latest and not all_optimizers:
+                (self.path(step) / OPTIMIZER).unlink(missing_ok=True)
+
+    def mark_best(self, step: int) -> None:
+        with published(self.folder.parent / "best") as link:
+            link.symlink_to(self.path(step).relative_to(self.folder.parent))

@@ -1,0 +1,1 @@
+"""The typed settings schema, and the recipes that fill it."""

@@ -1,0 +1,232 @@
+"""Every setting, once. Each field is a recipe key and a flag; None means that abbel chooses and says what."""
+
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from abbel_cli.agent.prompts import Prompts
+
+Mode = Literal["abbel", "full", "full-beliefs", "mem1", "both"]
+GRADERS = ("reconstruction", "domain", "outcome")
+_MODE_ALIASES = {"belief": "abbel", "history": "full"}
+
+
+def option(default: Any, help: str, panel: str, **limits: Any) -> Any:
+    """A field, with the heading that its flag has in `--help`."""
+    return Field(default, description=help, json_schema_extra={"panel": panel}, **limits)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+class PlaySettings(Settings):
+    """How a model plays episodes, in training and in evaluation alike."""
+
+    model: str | None = option(None, "A hub name or a folder; by default, one that fits the machine.", "Model")
+    revision: str | None = option(None, "The hub revision of the model.", "Model")
+    engine: Literal["auto", "vllm", "embedded"] = option(
+        "auto", "What samples replies; auto is vLLM on a GPU.", "Model"
+    )
+    precision: Literal["auto", "bf16", "fp32"] = option("auto", "Arithmetic; auto is bf16 where it is fast.", "Model")
+    seed: int = option(0, "Decides the tasks and every sample.", "Model", ge=0)
+    temperature: float = option(1.0, "Sampling temperature. Nothing else shapes the samples.", "Model", ge=0)
+
+    mode: Mode = option("abbel", "What each call sees.", "Episodes")
+    max_reply_tokens: int | None = option(512, "The longest reply.", "Episodes", ge=1)
+    max_prompt_tokens: int | None = option(
+        None, "A longer prompt ends its episode; 2,048, or 16,384 with the history.", "Episodes", ge=1
+    )
+    max_calls: int | None = option(None, "Calls in an episode; by default twice its turns.", "Episodes", ge=1)
+    max_observation_tokens: int | None = option(None, "Cut each observation to this length.", "Episodes", ge=1)
+    on_slip: Literal["retry", "end"] = option(
+        "retry", "Whether an unparsable reply costs a call or the episode.", "Episodes"
+    )
+    keep_reasoning: bool = option(True, "Keep earlier reasoning in modes that keep the history.", "Episodes")
+    reasoning_budget: int | None = option(
+        None, "Close a thought that is still open after this many tokens.", "Episodes", ge=1
+    )
+    belief_every: int = option(1, "Rewrite the belief after this many actions.", "Episodes", ge=1)
+    belief_source: Literal["policy", "frozen", "history"] = option(
+        "policy", "Who writes beliefs: the policy, a frozen model, or nobody.", "Episodes"
+    )
+    belief_model: str | None = option(None, "The frozen belief writer; by default the starting model.", "Episodes")
+    max_belief_tokens: int | None = option(None, "Cut each belief to this length.", "Episodes", ge=1)
+    prompts: Prompts = Prompts()
+
+    wandb: bool = option(False, "Log to Weights & Biases.", "Logging")
+    wandb_project: str = option("abbel", "The project to log to.", "Logging")
+
+    @field_validator("mode", mode="before")
+    @classmethod
+    def _mode_alias(cls, mode: Any) -> Any:
+        return _MODE_ALIASES.get(mode, mode) if isinstance(mode, str) else mode
+
+    @model_validator(mode="after")
+    def _consistent_play(self) -> Self:
+        if self.belief_source == "history" and self.mode != "abbel":
+            raise ValueError("--belief-source history is an ablation of --mode abbel; drop one of the two")
+        if self.belief_source == "frozen" and not self.writes_beliefs:
+            raise ValueError(f"--mode {self.mode} makes no belief calls; drop --belief-source frozen")
+        if self.belief_model and self.belief_source != "frozen":
+            raise ValueError("--belief-model names the frozen belief writer; add --belief-source frozen")
+        if self.mode == "mem1" and not self.prompts.tags:
+            raise ValueError("--mode mem1 tells memory from action by their tags; set prompts.tags to true")
+        if self.reasoning_budget and self.max_reply_tokens and self.reasoning_budget + 8 > self.max_reply_tokens:
+            raise ValueError("--reasoning-budget leaves no room for an answer; lower it, or raise --max-reply-tokens")
+        return self
+
+    @property
+    def writes_beliefs(self) -> bool:
+        return self.mode in ("abbel", "full-beliefs", "both") and self.belief_source != "history"
+
+    @property
+    def prompt_limit(self) -> int:
+        bounded = self.mode in ("abbel", "mem1") and self.belief_source != "history"
+        return self.max_prompt_tokens or (2048 if bounded else 16384)
+
+    @property
+    def context(self) -> int:
+        """The longest call."""
+        return self.prompt_limit + (self.max_reply_tokens or 0)
+
+    def call_limit(self, max_turns: int, training: bool) -> int:
+        """The paper's rule. In evaluation a slip costs every mode the same: the calls of one turn."""
+        return self.max_calls or max_turns * (2 if training or self.writes_beliefs else 1)
+
+
+class TrainSettings(PlaySettings):
+    steps: int = option(140, "GRPO steps. Raise it to continue a finished run.", "Training", ge=0)
+    tasks_per_step: int = option(16, "Tasks in a step.", "Training", ge=1)
+    group_size: int = option(2, "Episodes of each task.", "Training")
+    lr: float | None = option(None, "Learning rate; 1e-6, or 1e-5 with LoRA.", "Training", ge=0)
+    lora_rank: int | None = option(
+        None, "0 trains all weights; by default 0 where that fits, else 32.", "Training", ge=0
+    )
+    kl_coef: float = option(0.01, "Weight of the KL to step 0; 0 skips the reference pass.", "Training", ge=0)
+    entropy_coef: float = option(0.001, "Weight of the entropy bonus.", "Training", ge=0)
+    weight_decay: float = option(0.01, "AdamW's weight decay.", "Training", ge=0)
+    max_grad_norm: float = option(1.0, "Clip the gradient to this norm.", "Training", gt=0)
+    staleness: int = option(0, "Start episodes up to this many updates early; 0 is on-policy.", "Training", ge=0)
+    micro_batch_tokens: int | None = option(
+        None, "Tokens in one pass; by default sized from the memory.", "Training", ge=1
+    )
+
+    warm_start_steps: int | None = option(
+        None, "Steps of imitating the teacher first; 0 with a GPU.", "Warm start", ge=0
+    )
+    warm_start_episodes: int = option(8, "Teacher episodes in each such step.", "Warm start", ge=1)
+    warm_start_lr: float | None = option(
+        None, "Its peak learning rate; by default set by the model's size.", "Warm start", gt=0
+    )
+
+    grader: str | None = option(
+        None, "reconstruction, domain, outcome, or your own file.py:function.", "Belief grading"
+    )
+    grader_weight: float | None = option(
+        None, "Scales the pairs' advantages; 2 for domain, else 1.", "Belief grading", ge=0
+    )
+    pair_scaling: Literal["std", "none"] = option(
+        "std", "Whether a pair's advantages are divided by their deviation.", "Belief grading"
+    )
+    grade_floor: float | None = option(None, "Clip grades from below.", "Belief grading")
+    grade_ceiling: float | None = option(None, "Clip grades from above.", "Belief grading")
+    grade_cutoff: float | None = option(
+        None, "A grade under this drops the episode's later pairs; 1 for domain.", "Belief grading"
+    )
+    invalid_grade: float | None = option(
+        None, "An unparsable belief's grade; by default 1 under its partner's.", "Belief grading"
+    )
+    reconstruct: Literal["observation", "action-observation", "all", "reference"] = option(
+        "observation", "What the reconstruction grader scores.", "Belief grading"
+    )
+    grade_divisor: int = option(64, "Divides the summed log-probability; 0 takes the mean.", "Belief grading", ge=0)
+    parser_model: str | None = option(
+        None, "Reads free-text beliefs for domain: start, none, or a model.", "Belief grading"
+    )
+    parser_url: str | None = option(None, "An OpenAI-compatible server for the parser.", "Belief grading")
+    parser_key_env: str | None = option(
+        None, "The environment variable that holds that server's key.", "Belief grading"
+    )
+    belief_penalty: float = option(
+        0.0, "Advantage lost per token of peak belief above the batch's mean.", "Belief grading", ge=0
+    )
+    pair_penalty_above: int = option(
+        200, "Reconstruction pairs that are both longer are penalised too.", "Belief grading", ge=0
+    )
+    pair_penalty_cap: int | None = option(
+        70, "The most tokens that such a belief counts from its pair's mean.", "Belief grading", ge=0
+    )
+    pair_penalty_tie: int = option(
+        20, "The tokens that two equally long ones each count as over.", "Belief grading", ge=0
+    )
+
+    save_every: int = option(20, "Steps between checkpoints. The last step is always saved.", "Checkpoints", ge=1)
+    keep_checkpoints: int | None = option(
+        None, "Keep only this many, besides step 0 and the best.", "Checkpoints", ge=1
+    )
+    keep_optimizer: Literal["latest", "all"] = option(
+        "latest", "Which checkpoints keep their optimizer state.", "Checkpoints"
+    )
+    eval_every: int | None = option(
+        None, "Steps between validations. Each is saved; the best is marked.", "Checkpoints", ge=1
+    )
+    eval_episodes: int = option(128, "Episodes in a validation.", "Checkpoints", ge=1)
+    on_checkpoint: str | None = option(
+        None, "A command to run on each; it may use {checkpoint} {step} {run} {name}.", "Checkpoints"
+    )
+    on_checkpoint_timeout: float = option(3600, "Seconds that the command may take.", "Checkpoints", gt=0)
+
+    @field_validator("group_size")
+    @classmethod
+    def _a_real_group(cls, size: int) -> int:
+        if size < 2:
+            raise ValueError("GRPO compares the episodes of a group with each other, so use 2 or more")
+        return size
+
+    @field_validator("grader")
+    @classmethod
+    def _known_grader(cls, grader: str | None) -> str | None:
+        if grader not in (None, "none", *GRADERS) and ":" not in str(grader):
+            raise ValueError(f"use {', '.join(GRADERS)}, none or file.py:function")
+        return None if grader == "none" else grader
+
+    @model_validator(mode="after")
+    def _consistent_training(self) -> Self:
+        if self.temperature == 0:
+            raise ValueError("training learns from differing samples, so --temperature must be above 0")
+        if self.max_reply_tokens is None:
+            raise ValueError("training needs a limit on replies; set --max-reply-tokens")
+        if self.grader and not (self.writes_beliefs and self.belief_source == "policy"):
+            raise ValueError("--grader needs beliefs that the policy writes in calls of their own; use --mode abbel")
+        if self.parser_url and self.parser_model in (None, "start", "none"):
+            raise ValueError("--parser-url needs the name that the server knows its model by; add --parser-model")
+        if self.grade_floor is not None and self.grade_ceiling is not None and self.grade_floor >= self.grade_ceiling:
+            raise ValueError("--grade-floor must be under --grade-ceiling")
+        return self
+
+    @property
+    def pair_weight(self) -> float:
+        return self.grader_weight if self.grader_weight is not None else 2.0 if self.grader == "domain" else 1.0
+
+    @property
+    def pair_cutoff(self) -> float | None:
+        """After a wrong belief, the domain grader's later ones could be right only by luck."""
+        return self.grade_cutoff if self.grade_cutoff is not None else 1.0 if self.grader == "domain" else None
+
+
+class EvalSettings(PlaySettings):
+    episodes: int = option(128, "Episodes for each model or checkpoint.", "Evaluation", ge=1)
+    concurrency: int = option(256, "Episodes in play at once.", "Evaluation", ge=1)
+    base_url: str | None = option(None, "An OpenAI-compatible server that serves --model.", "Evaluation")
+    api_key_env: str | None = option(None, "The environment variable that holds that server's key.", "Evaluation")
+
+    @model_validator(mode="after")
+    def _consistent_evaluation(self) -> Self:
+        if self.base_url and not self.model:
+            raise ValueError("--base-url needs the name that the server knows the model by; add --model")
+        if self.base_url and self.reasoning_budget:
+            raise ValueError("--reasoning-budget edits a reply's tokens, which a server does not allow; drop it")
+        if self.max_reply_tokens is None and not self.base_url:
+            raise ValueError("a local model needs a limit on replies; set --max-reply-tokens")
+        return self

@@ -1,0 +1,1 @@
+"""The step loop and its parts: advantages, packing, loss and the learner."""

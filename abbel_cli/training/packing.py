@@ -1,0 +1,116 @@
+"""Packs calls as prefix trees, so that tokens which several calls start with are computed once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from abbel_cli.agent.records import Tokens
+from abbel_cli.models.tokens import common_prefix
+
+# Starting a new micro-batch computes a row's shared prefix again, so a row that nearly fills one alone may overflow.
+_OVERFLOW = 1.25
+
+
+@dataclass(frozen=True)
+class Row:
+    """One call, and the advantage that each of its sampled tokens gets."""
+
+    tokens: Tokens
+    advantage: float
+
+    @property
+    def trained(self) -> int:
+        return len(self.tokens.reply) - len(self.tokens.inserted)
+
+    @property
+    def inputs(self) -> list[int]:
+        """The last token is only ever a target."""
+        return (self.tokens.prompt + self.tokens.reply)[:-1]
+
+
+@dataclass(frozen=True)
+class Targets:
+    """One entry for each trained token of each row. Entries of different rows may share their logits."""
+
+    read: Tensor
+    """Which row of the logits predicts it, in rising order."""
+    token: Tensor
+    advantage: Tensor
+    sampled_logprob: Tensor
+
+    def __len__(self) -> int:
+        return len(self.read)
+
+
+@dataclass(frozen=True)
+class Tree:
+    """A micro-batch in depth-first order: token k is an ancestor of token q exactly when k <= q < end[k]."""
+
+    ids: Tensor
+    positions: Tensor
+    end: Tensor
+    reads: Tensor
+    """The tokens whose logits are needed."""
+    targets: Targets
+    branches: list[tuple[int, np.ndarray]]
+    """Each unbroken run of tokens: its length, and the path from the root to its last token."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+def pack(rows: Sequence[Row], budget: int, device: torch.device, share: bool = True) -> Iterator[Tree]:
+    """Trees of about `budget` tokens. Rows merge only on an exact match of ids; without `share`, not at all."""
+    builder = _Builder()
+    for inputs, row in sorted(((row.inputs, row) for row in rows if row.trained), key=lambda item: item[0]):
+        size = len(builder.ids) + len(inputs) - common_prefix(builder.last, inputs)
+        if builder.ids and (not share or size > max(budget, _OVERFLOW * len(inputs))):
+            yield builder.finish(device)
+            builder = _Builder()
+        builder.add(inputs, row)
+    if builder.ids:
+        yield builder.finish(device)
+
+
+class _Builder:
+    """Takes rows in sorted order, where each shares the most with the one before it."""
+
+    def __init__(self) -> None:
+        self.ids: list[int] = []
+        self.positions: list[int] = []
+        self.last: list[int] = []
+        self.path = np.zeros(0, dtype=np.int64)
+        self.branches: list[tuple[int, np.ndarray]] = []
+        self.entries: list[tuple[np.ndarray, ...]] = []
+
+    def add(self, inputs: list[int], row: Row) -> None:
+        shared = common_prefix(self.last, inputs)
+        new = len(inputs) - shared
+        self.path = np.concatenate([self.path[:shared], np.arange(len(self.ids), len(self.ids) + new)])
+        extended = self.branches.pop()[0] if self.branches and shared == len(self.last) else 0
+        self.branches.append((extended + new, self.path))
+        self.ids += inputs[shared:]
+        self.positions += range(shared, len(inputs))
+        self.last = inputs
+        tokens = row.tokens
+        sampled = np.array(tokens.logprobs or [0.0] * len(tokens.reply), dtype=np.float32)
+        advantage = np.full(len(tokens.reply), row.advantage, dtype=np.float32)
+        columns = (self.path[len(tokens.prompt) - 1 :], np.array(tokens.reply), advantage, sampled)
+        self.entries.append(tuple(np.delete(column, tokens.inserted) for column in columns))
+
+    def finish(self, device: torch.device) -> Tree:
+        end = np.zeros(len(self.ids), dtype=np.int64)
+        for _, path in self.branches:
+            end[path] = path[-1] + 1
+        node, *columns = (np.concatenate(column) for column in zip(*self.entries))
+        order = np.argsort(node, kind="stable")
+        reads, read = np.unique(node[order], return_inverse=True)
+
+        def tensor(values: list[int] | np.ndarray) -> Tensor:
+            return torch.as_tensor(values, device=device)
+
+        targets = Targets(tensor(read), *(tensor(column[order]) for column in columns))
+        return Tree(tensor(self.ids), tensor(self.positions), tensor(end), tensor(reads), targets, self.branches)

@@ -1,0 +1,53 @@
+"""The episodes of each training step."""
+
+import asyncio
+
+from abbel_cli.agent.batch import cancel, play_all
+from abbel_cli.agent.episode import Play
+from abbel_cli.agent.players import ModelPlayer
+from abbel_cli.agent.records import Episode
+from abbel_cli.engines.base import Engine
+from abbel_cli.engines.local import LocalEngine
+from abbel_cli.envs.base import Environment
+from abbel_cli.grading.case import Grader
+from abbel_cli.grading.pairs import PairGrading
+from abbel_cli.settings.schema import TrainSettings
+
+
+class Rollouts:
+    """A step's tasks and seeds follow from its number alone, so resuming needs no other state."""
+
+    def __init__(
+        self,
+        env: Environment,
+        engine: LocalEngine,
+        settings: TrainSettings,
+        writer: Engine | None,
+        grader: Grader | None,
+    ) -> None:
+        self.env, self.engine, self.settings, self.grader = env, engine, settings, grader
+        self.player = ModelPlayer(engine, settings, writer)
+        self._started: dict[int, asyncio.Task[list[Episode]]] = {}
+
+    async def take(self, step: int) -> list[Episode]:
+        """All of a step's episodes, however long. Those of the next `staleness` steps play beside them."""
+        for ahead in range(step, min(step + self.settings.staleness, self.settings.steps) + 1):
+            if ahead not in self._started:
+                self._started[ahead] = asyncio.create_task(self._play(ahead))
+        episodes = await self._started[step]
+        del self._started[step]
+        return episodes
+
+    async def close(self) -> None:
+        await cancel(self._started.values())
+
+    async def _play(self, step: int) -> list[Episode]:
+        settings, plays = self.settings, []
+        for index in range((step - 1) * settings.tasks_per_step, step * settings.tasks_per_step):
+            for member in range(settings.group_size):
+                grading = PairGrading(self.grader, self.engine, settings) if self.grader else None
+                play = Play(self.env, self.player, settings, "train", index, member, grading)
+                play.episode.model, play.episode.step, play.episode.group = settings.model or "", step, index
+                plays.append(play)
+        await play_all(plays, len(plays), lambda episode: None)
+        return [play.episode for play in plays]

@@ -16,7 +16,17 @@ from abbel_cli.errors import UserError
 Out = Annotated[Path | None, typer.Option(help="The folder to write to. Repeating the command continues it.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result alone, as JSON.")]
 TrustCode = Annotated[bool, typer.Option("--trust-code", help="Run code and commands that only a run folder names.")]
-_SWITCHES = ("--no-", "--json", "--dry-run", "--trust-code", "--watch", "--wandb", "--keep-reasoning", "--help")
+_SWITCHES = (
+    "--no-",
+    "--json",
+    "--dry-run",
+    "--trust-code",
+    "--watch",
+    "--human",
+    "--wandb",
+    "--keep-reasoning",
+    "--help",
+)
 
 
 def app_for(

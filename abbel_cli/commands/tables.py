@@ -60,3 +60,12 @@ def episode_table(episode: Episode) -> Table:
     for turn in episode.turns:
         table.add_row(*(printable(getattr(turn, name) or "") for name in columns))
     return table
+
+
+def facts_table(facts: Mapping[str, Any]) -> Table:
+    table = Table(box=None, show_header=False, pad_edge=False)
+    table.add_column(style="bold")
+    table.add_column(overflow="fold")
+    for name, value in facts.items():
+        table.add_row(name, f"{value:,.{0 if abs(value) >= 100 else 3}f}" if isinstance(value, float) else str(value))
+    return table

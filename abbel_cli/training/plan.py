@@ -57,7 +57,7 @@ def make_plan(setup: Setup[TrainSettings], has_teacher: bool) -> Plan:
 
     rank = settings.lora_rank
     if rank is None:
-        rank = chosen["lora_rank"] = 0 if training_budget(source, machine, settings, 0).fits else DEFAULT_LORA_RANK
+        rank = chosen["lora_rank"] = default_rank(source, machine, settings)
     if rank and engine == "vllm":
         served_rank(rank)
     if settings.lr is None:
@@ -66,7 +66,7 @@ def make_plan(setup: Setup[TrainSettings], has_teacher: bool) -> Plan:
         chosen["warm_start_lr"] = (1e-3 if rank else 3e-4) if source.parameters < _SMALL else (1e-4 if rank else 1e-5)
 
     budget = training_budget(source, machine, settings, rank)
-    _check_fit(budget)
+    check_fit(budget)
     said = [f"{name} {value}" for name, value in chosen.items() if getattr(setup.settings, name) in (None, "auto")]
     said += [f"engine {engine}"] if settings.engine == "auto" else []
     notes = [f"Chosen for {machine.name}: {', '.join(said)}."] if said else []
@@ -80,7 +80,11 @@ def training_budget(source: ModelSource, machine: Machine, settings: TrainSettin
     return Budget(source, machine, rank, settings.kl_coef > 0, int(uses_start and not rank), episodes * longest)
 
 
-def _check_fit(budget: Budget) -> None:
+def default_rank(source: ModelSource, machine: Machine, settings: TrainSettings) -> int:
+    return 0 if training_budget(source, machine, settings, 0).fits else DEFAULT_LORA_RANK
+
+
+def check_fit(budget: Budget) -> None:
     if budget.fits:
         return
     with_lora = Budget(budget.source, budget.machine, DEFAULT_LORA_RANK, cache_tokens=budget.cache_tokens)

@@ -21,6 +21,8 @@ class Stack:
     learner: Learner
     sampler: Sampler
     _sync: WeightSync
+    adapter: str | None = None
+    """The one that requests must carry to sample from the learner's weights."""
 
     def update(self, rows: Sequence[Row]) -> Update:
         self.sampler.backend.sleep()
@@ -30,7 +32,8 @@ class Stack:
 
     def sync(self) -> str | None:
         """Give the engine the learner's weights. Returns the adapter that requests must now carry, if any."""
-        return self._sync.push()
+        self.adapter = self._sync.push()
+        return self.adapter
 
 
 @contextmanager

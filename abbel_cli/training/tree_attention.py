@@ -17,6 +17,7 @@ Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, int, int, float], Ten
 """Variable-length attention whose causal mask is aligned to the end of the keys, as FlashAttention's is."""
 
 _BLOCK = 128
+_KEY_GRAIN = 32  # Keys are padded to a multiple of this, since each new shape makes the CPU's kernels compile again.
 
 
 class BlockLayout:
@@ -30,8 +31,10 @@ class BlockLayout:
         for start in range(0, len(tree), self.block):
             queries = index[start : start + self.block, None]
             seen = index[: start + self.block][tree.end[: start + self.block] > start]
-            self.biases.append(as_bias((seen <= queries) & (queries < tree.end[seen]), dtype)[None])
-            keys.append(seen)
+            bias = as_bias((seen <= queries) & (queries < tree.end[seen]), dtype)
+            padding = (0, -len(seen) % _KEY_GRAIN)
+            self.biases.append(nn.functional.pad(bias, padding, value=-torch.inf)[None])
+            keys.append(nn.functional.pad(seen, padding))
         self.keys, self.sizes = torch.cat(keys), [len(seen) for seen in keys]
 
     def attend(self, layer: nn.Module, query_HND: Tensor, key_KND: Tensor, value_KND: Tensor, scale: float) -> Tensor:

@@ -1,7 +1,5 @@
 """Keys and values in fixed-size pages, and attention over them for a batch of new tokens."""
 
-import heapq
-
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -19,26 +17,31 @@ def pages_for(tokens: int) -> int:
 
 
 class PagePool:
-    """Each page has one owner. The lowest free one is always given out, which keeps those in use close together."""
+    """Each page has one owner. Those in use are kept together at the start, since decoding reads them as one block."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         config, width = model.config, model.model.layers[0].self_attn.head_dim
         shape = (config.num_hidden_layers, 2, 0, config.num_key_value_heads, PAGE, width)
         self.store = torch.zeros(shape, dtype=model.dtype, device=model.device)
-        self._free: list[int] = []
+        self._owners: list[Sequence] = []
 
     def cover(self, sequence: Sequence, tokens: int) -> None:
         while len(sequence.pages) < pages_for(tokens):
-            if not self._free:
-                size = self.store.shape[2]
-                more = max(size // (2 * _PAGE_GRAIN), 4) * _PAGE_GRAIN
+            if (used := len(self._owners)) == self.store.shape[2]:
+                more = max(used // (2 * _PAGE_GRAIN), 4) * _PAGE_GRAIN
                 self.store = nn.functional.pad(self.store, (0, 0, 0, 0, 0, 0, 0, more))
-                self._free = list(range(size, size + more))
-            sequence.pages.append(heapq.heappop(self._free))
+            sequence.pages.append(used)
+            self._owners.append(sequence)
 
     def release(self, sequence: Sequence) -> None:
-        while sequence.pages:
-            heapq.heappush(self._free, sequence.pages.pop())
+        """The last page moves into each one that is freed."""
+        for page in sorted(sequence.pages, reverse=True):
+            moved, last = self._owners.pop(), len(self._owners)
+            if page != last:
+                self.store[:, :, page] = self.store[:, :, last]
+                self._owners[page] = moved
+                moved.pages[moved.pages.index(last)] = page
+        sequence.pages = []
 
     def copy_out(self, sequence: Sequence) -> list[Tensor]:
         return [self.store[:, :, page].clone() for page in sequence.pages]

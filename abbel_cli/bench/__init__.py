@@ -1,0 +1,1 @@
+"""Timing training steps on a seeded stand-in for real episodes."""

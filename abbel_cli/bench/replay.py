@@ -1,0 +1,58 @@
+"""One training step over planned calls, through the engine and learner that `abbel train` uses."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from time import perf_counter
+
+from abbel_cli.agent.batch import gather
+from abbel_cli.agent.records import Tokens
+from abbel_cli.bench.workload import PlannedCall, PlannedEpisode
+from abbel_cli.engines.sampler import Request, Sampler
+from abbel_cli.models.machine import Machine
+from abbel_cli.training.learner import Update
+from abbel_cli.training.packing import Row
+from abbel_cli.training.stack import Stack
+
+
+@dataclass
+class Stopwatch:
+    machine: Machine
+    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(("rollout_s", "sync_s", "update_s"), 0.0))
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        began = perf_counter()
+        yield
+        self.machine.synchronize()
+        self.seconds[f"{phase}_s"] += perf_counter() - began
+
+    def result(self) -> dict[str, float]:
+        return {**self.seconds, "step_s": sum(self.seconds.values())}
+
+
+async def replay_call(sampler: Sampler, call: PlannedCall, seed: int, adapter: str | None) -> Tokens:
+    """Real sampling; with no stop token, the reply has exactly the planned length."""
+    reply = await sampler.complete(Request(call.prompt, call.reply_tokens, seed, adapter=adapter))
+    return Tokens(call.prompt, reply.ids, reply.logprobs)
+
+
+async def replay_episodes(stack: Stack, work: Sequence[PlannedEpisode]) -> list[Row]:
+    async def play(seed: int, episode: PlannedEpisode) -> list[Row]:
+        return [
+            Row(await replay_call(stack.sampler, call, seed, stack.adapter), episode.advantage)
+            for call in episode.calls
+        ]
+
+    return [row for rows in await gather(play(*numbered) for numbered in enumerate(work)) for row in rows]
+
+
+async def replay_step(stack: Stack, work: Sequence[PlannedEpisode]) -> tuple[dict[str, float], Update]:
+    watch = Stopwatch(stack.learner.policy.machine)
+    with watch.timing("rollout"):
+        rows = await replay_episodes(stack, work)
+    with watch.timing("update"):
+        update = stack.update(rows)
+    with watch.timing("sync"):
+        stack.sync()
+    return watch.result(), update

@@ -1,0 +1,24 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from abbel_cli.commands.options import app_for
+
+
+def build(args: list[str]) -> typer.Typer:
+    return app_for(export)
+
+
+def export(
+    checkpoint: Annotated[Path, typer.Argument(help="A checkpoint, or a run, which stands for its latest.")],
+    out: Annotated[Path, typer.Option(help="A new folder for the model.")],
+    bf16: Annotated[
+        bool, typer.Option("--bf16", help="Half the size, but rounding loses part of what LoRA learned.")
+    ] = False,
+) -> None:
+    """Merge a LoRA checkpoint into a plain fp32 model that loads without peft."""
+    from abbel_cli.runs.export import export as write
+
+    write(checkpoint, out, bf16)
+    typer.echo(f"Wrote {out}.")

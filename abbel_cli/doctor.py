@@ -1,0 +1,60 @@
+"""What this machine has, and what it can train."""
+
+import platform
+import shutil
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from abbel_cli.engines.launch import choose_engine
+from abbel_cli.models.defaults import SHAPES, default_model, random_model
+from abbel_cli.models.machine import GIB, Machine
+from abbel_cli.settings.schema import TrainSettings
+from abbel_cli.training.plan import DEFAULT_LORA_RANK, training_budget
+
+_REQUIRED = ("abbel", "torch", "transformers", "peft")
+_EXTRAS = ("vllm", "flash-attn", "wandb", "pyserini", "faiss-gpu-cu12")
+
+
+def examine() -> dict[str, Any]:
+    machine = Machine.detect()
+    engine = choose_engine("auto", machine)
+    advice = ["abbel train combolock" if machine.has_gpu else "abbel train demo"]
+    if machine.has_gpu and engine != "vllm":
+        advice.insert(0, "pip install '.[vllm]', for several times faster sampling")
+    if not machine.has_gpu and shutil.which("nvidia-smi"):
+        advice.insert(0, "torch sees no GPU although NVIDIA's driver is installed: install a CUDA build of torch")
+    return {
+        "machine": {
+            "device": machine.name,
+            "memory": f"{machine.memory / GIB:.0f} GiB",
+            "free disk": f"{shutil.disk_usage('.').free / GIB:.0f} GiB",
+            "precision": machine.precision,
+            "engine": engine,
+            "default model": default_model(machine),
+        },
+        "packages": {"python": platform.python_version()} | {name: _version(name) for name in _REQUIRED + _EXTRAS},
+        "memory to train": _needs(machine),
+        "next": dict(enumerate(advice, 1)),
+    }
+
+
+def _version(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return f"not installed; pip install '.[{package}]'"
+
+
+def _needs(machine: Machine) -> dict[str, str]:
+    needs = {}
+    for shape in SHAPES:
+        with TemporaryDirectory() as folder:
+            source = random_model(shape, Path(folder))
+            for how, rank in (("all weights", 0), ("LoRA", DEFAULT_LORA_RANK)):
+                budget = training_budget(source, machine, TrainSettings(), rank)
+                needs[f"{shape}, {how}"] = (
+                    f"about {budget.least / GIB:.0f} GiB: {'fits' if budget.fits else 'does not fit'}"
+                )
+    return needs

@@ -1,0 +1,57 @@
+"""One `abbel play`: a single test episode, by a model or by any other player."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from abbel_cli.agent.episode import Observer, Play
+from abbel_cli.agent.players import ModelPlayer, Player
+from abbel_cli.agent.records import Episode
+from abbel_cli.engines.clients import Clients
+from abbel_cli.envs.opening import example_game, open_environment
+from abbel_cli.errors import AbbelError
+from abbel_cli.progress import Progress
+from abbel_cli.runs.folder import Run
+from abbel_cli.settings.recipe import Recipe
+from abbel_cli.settings.schema import EvalSettings
+
+
+async def play_one(
+    recipe: Recipe,
+    flags: Mapping[str, Any],
+    progress: Progress,
+    index: int = 0,
+    observer: Observer | None = None,
+    player: Callable[[EvalSettings], Player] | None = None,
+) -> Episode:
+    """Test task number `index`, as `abbel eval` would play it. A run as the model stands for its latest checkpoint."""
+    setup = recipe.for_evaluation(flags)
+    setup = recipe.for_evaluation({**flags, **setup.env_class.variants(setup.env_settings)[0]})
+    async with Clients(progress) as clients:
+        env = await open_environment(setup, clients)
+        await example_game(env, "test", clients)
+        name, who = ("you", player(setup.settings)) if player else await _model_player(setup.settings, clients)
+        play = Play(env, who, setup.settings, "test", index, observer=observer)
+        play.episode.model = name
+        episode = await play.run()
+    if episode.failed:
+        raise AbbelError(f"The episode failed:\n{episode.error}")
+    return episode
+
+
+async def _model_player(settings: EvalSettings, clients: Clients) -> tuple[str, Player]:
+    if settings.base_url and settings.model:
+        engine = await clients.model(settings.model, settings.base_url, settings.api_key_env)
+        writer = await clients.model(settings.belief_model) if settings.belief_model else None
+        return settings.model, ModelPlayer(engine, settings, writer)
+    from abbel_cli.evaluation.stage import Stage
+    from abbel_cli.evaluation.subjects import checkpoint_subject, model_subject
+    from abbel_cli.models.defaults import default_model
+    from abbel_cli.models.machine import Machine
+
+    name = settings.model or default_model(Machine.detect())
+    run = Run(Path(name))
+    subject = checkpoint_subject(run, run.checkpoints.latest) if run.exists else model_subject(name, settings.revision)
+    clients.progress.note(f"Loading {name}…")
+    stage = clients.enter_context(Stage(clients))
+    return name, (await clients.enter_async_context(stage.players([(subject, settings)])))[0]

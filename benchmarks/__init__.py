@@ -1,0 +1,1 @@
+"""Baselines and timings. Not part of the installed package."""

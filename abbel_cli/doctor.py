@@ -14,7 +14,7 @@ from abbel_cli.settings.schema import TrainSettings
 from abbel_cli.training.plan import DEFAULT_LORA_RANK, training_budget
 
 _REQUIRED = ("abbel", "torch", "transformers", "peft")
-_EXTRAS = ("vllm", "flash-attn", "wandb", "pyserini", "faiss-gpu-cu12")
+_EXTRAS = ("vllm", "flash-attn", "wandb", "pyserini", "faiss-cpu", "faiss-gpu-cu12")
 
 
 def examine() -> dict[str, Any]:

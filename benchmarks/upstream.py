@@ -38,7 +38,7 @@ class Upstream:
         source, device, dtype = budget.source, self.machine.device, self.machine.dtype
         # As in upstream's FSDP mixed precision: bf16 weights and activations, stepped through fp32 copies.
         self.model = source.load(dtype, device).train()
-        self.model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        self.model.activation_checkpointing_enable({"use_reentrant": False})
         self.reference = self.model if self.lora else source.load(dtype, device).requires_grad_(False)
         if self.lora:
             config = LoraConfig(r=self.lora, lora_alpha=self.lora, target_modules="all-linear", task_type="CAUSAL_LM")

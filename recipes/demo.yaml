@@ -8,12 +8,15 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 lora_rank: 0
 max_reply_tokens: 24
 
-warm_start_steps: 60
+warm_start_steps: 170
 warm_start_episodes: 4
-steps: 30
-lr: 2e-5
+steps: 40
+save_every: 20
+lr: 3e-5
 grader: domain
-save_every: 10
+# With neither term, there is no reference pass, and tied groups are skipped.
+kl_coef: 0
+entropy_coef: 0
 
 # A model this small learns from the warm start, not from instructions, so every token that is not data is cut.
 prompts:

@@ -10,6 +10,16 @@ ENTRY_POINTS = "abbel.environments"
 
 BUILT_IN = {
     "combolock": "abbel_cli.envs.combolock:ComboLock",
+    "qa": "abbel_cli.envs.qa:QA",
+    "nqhotpotqa": "abbel_cli.envs.qa:QA",
+    "colbench": "abbel_cli.envs.colbench:ColBench",
+    "wordle": "abbel_cli.envs.games:Wordle",
+    "mastermind": "abbel_cli.envs.games:Mastermind",
+    "twenty_questions": "abbel_cli.envs.games:TwentyQuestions",
+    "guess_my_city": "abbel_cli.envs.games:GuessMyCity",
+    "customer_service": "abbel_cli.envs.games:CustomerService",
+    "murder_mystery": "abbel_cli.envs.games:MurderMystery",
+    "gym": "abbel_cli.envs.gym:Gym",
 }
 
 

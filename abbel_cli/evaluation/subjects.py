@@ -1,7 +1,6 @@
 """What there is to evaluate: a model, a checkpoint, or the starting model and checkpoints of a run."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from abbel_cli.errors import UserError
 from abbel_cli.models.adapters import adapter_config

@@ -1,0 +1,2 @@
+extends: lock-abbel
+model: Qwen/Qwen2.5-3B-Instruct

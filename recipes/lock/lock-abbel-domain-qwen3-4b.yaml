@@ -1,0 +1,3 @@
+extends: lock-abbel-domain
+model: Qwen/Qwen3-4B
+reasoning_budget: 384 # Ours: it leaves 128 of the 512 tokens for the answer.

@@ -1,0 +1,2 @@
+extends: lock-full-beliefs
+model: Qwen/Qwen2.5-3B-Instruct

@@ -1,0 +1,3 @@
+# Full context with beliefs.
+extends: lock-abbel
+mode: full-beliefs

@@ -1,0 +1,3 @@
+# Full context.
+extends: lock-abbel
+mode: full

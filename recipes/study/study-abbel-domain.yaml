@@ -1,0 +1,2 @@
+extends: study-abbel
+grader: domain

@@ -1,0 +1,76 @@
+import json
+
+import pytest
+import torch
+
+from abbel_cli.bench.workload import lock_step
+from abbel_cli.models.budget import Budget
+from abbel_cli.models.defaults import PAPER_MODEL, SMALL_MODEL, default_model, random_model
+from abbel_cli.models.machine import GIB, Machine
+from abbel_cli.settings.schema import TrainSettings
+from abbel_cli.training.loss import Objective
+from abbel_cli.training.plan import default_rank, training_budget
+from benchmarks.compare import compare
+from benchmarks.upstream import Upstream
+from tests.support.learning import learner_for, rows
+from tests.support.models import cpu
+
+SMALL = {"episodes": 2, "max_attempts": 1}
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+def test_bench_replays_the_planned_lengths(abbel, tiny, rank):
+    result = abbel(
+        "bench", "--model", tiny().folder, "--episodes", 2, "--max-attempts", 1, "--lora-rank", rank, "--json"
+    ).json
+    calls = [call for episode in lock_step(0, 320, 2, 1) for call in episode.calls]
+    assert result["batch_tokens"] == sum(len(call.prompt) + call.reply_tokens for call in calls)
+    assert result["computed_tokens"] == result["batch_tokens"] - 200 - 2
+    assert {"rollout_s", "update_s", "sync_s", "tokens_per_s", "update_mfu", "peak_memory_gib"} <= result.keys()
+
+
+def test_compare_ends_with_a_line_of_json(tiny, capsys):
+    compare(flags={"model": str(tiny().folder), "lora_rank": 4, **SMALL})
+    result = json.loads(capsys.readouterr().out.splitlines()[-1])
+    assert result["upstream_ratio"] == result["upstream"]["step_s"] / result["abbel"]["step_s"]
+
+
+def test_the_baseline_does_the_same_learning(tiny, tmp_path):
+    """On one micro-batch, upstream's mean of means is our mean."""
+    baseline = Upstream(Budget(tiny("qwen2"), cpu()), None, tmp_path)
+    ours = learner_for(tiny("qwen2"), objective=Objective(0.01, 0.001), lr=1e-6, moved=False)
+    baseline.update(rows()[2:4])
+    ours.update(rows()[2:4])
+    for theirs, mine in zip(baseline.optimizer.state.values(), ours.optimizer.adam.state.values(), strict=True):
+        assert torch.allclose(theirs["exp_avg"], mine["exp_avg"], atol=1e-6)
+
+
+def card(gib):
+    return Machine(torch.device("cuda"), torch.bfloat16, gib * GIB, "a card")
+
+
+@pytest.mark.parametrize(
+    ("shape", "gib", "rank", "sleeps"),
+    [
+        ("qwen2.5-7b", 79, 32, False),
+        ("qwen2.5-7b", 45, 32, True),
+        ("qwen2.5-1.5b", 79, 0, False),
+        ("qwen2.5-7b", 180, 0, True),
+    ],
+)
+def test_defaults_fit_the_card(tmp_path, shape, gib, rank, sleeps):
+    source = random_model(shape, tmp_path)
+    assert default_rank(source, card(gib), TrainSettings()) == rank
+    budget = training_budget(source, card(gib), TrainSettings(), rank)
+    assert budget.fits and budget.must_sleep() == sleeps
+
+
+def test_the_default_model_suits_the_machine():
+    assert [default_model(machine) for machine in (card(79), cpu())] == [PAPER_MODEL, SMALL_MODEL]
+
+
+def test_doctor(abbel):
+    findings = abbel("doctor", "--json").json
+    assert (
+        findings["packages"]["torch"] == torch.__version__ and "GiB" in findings["memory to train"]["qwen2.5-7b, LoRA"]
+    )

@@ -1,0 +1,45 @@
+"""Real vLLM. Run as a script, this file plays the checks; as tests, it reads how they went."""
+
+import json
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+
+from abbel_cli.engines.launch import open_sampler
+from abbel_cli.models.budget import Budget
+from abbel_cli.models.machine import Machine
+from tests.support import engine_checks
+from tests.support.models import write_model
+from tests.support.vllm_process import needs_vllm, run_python
+
+pytestmark = needs_vllm
+
+
+def play_checks(folder):
+    source, other = (write_model(folder / str(seed), "qwen2", seed) for seed in (0, 1))
+    # Pitfall 6: none of this may reach the samples.
+    (source.folder / "generation_config.json").write_text('{"do_sample": true, "top_k": 1, "repetition_penalty": 9.0}')
+    outcomes = {}
+    with open_sampler("vllm", Budget(source, Machine.detect("fp32"), lora_rank=4), 512, adapters=2) as sampler:
+        for check in engine_checks.ALL:
+            try:
+                outcomes[check.__name__] = check(sampler, source, other, folder) or "passed"
+            except Exception:
+                outcomes[check.__name__] = traceback.format_exc()
+    return outcomes
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    return json.loads(run_python(__file__, tmp_path_factory.mktemp("vllm")).splitlines()[-1])
+
+
+@pytest.mark.parametrize("check", [check.__name__ for check in engine_checks.ALL])
+def test_what_every_local_engine_must_do(outcomes, check):
+    assert outcomes[check] == "passed", outcomes[check]
+
+
+if __name__ == "__main__":
+    print(json.dumps(play_checks(Path(sys.argv[1]))))

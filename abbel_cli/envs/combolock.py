@@ -11,11 +11,8 @@ from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from abbel_cli.agent.records import Episode, Task
-from abbel_cli.envs.base import Action, Environment, Game, Observation, Score, Split
+from abbel_cli import Action, Environment, Episode, Game, Observation, Score, Split, Task, derive_seed, position_names
 from abbel_cli.envs.lock_posterior import LockPosterior, feedback
-from abbel_cli.envs.posterior import position_names
-from abbel_cli.seeds import derive_seed
 
 MAX_LISTED_SECRETS = 10_000
 

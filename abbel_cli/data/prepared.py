@@ -1,0 +1,89 @@
+"""Prepared-data folders: some files, and a manifest that says what they are."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from abbel_cli import files
+from abbel_cli.errors import UserError, first_line
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+
+
+@dataclass
+class Draft:
+    """A prepared folder in the making. Files go in `folder`; `facts` join the manifest."""
+
+    folder: Path
+    facts: dict[str, Any] = field(default_factory=dict)
+
+    def write_rows(self, name: str, rows: Iterable[Mapping[str, Any]]) -> int:
+        """Write a JSONL file, and return its number of rows."""
+        count = 0
+        with (self.folder / name).open("w", encoding="utf-8") as file:
+            for row in rows:
+                file.write(json.dumps(row) + "\n")
+                count += 1
+        return count
+
+
+@contextmanager
+def preparing(out: Path, kind: str) -> Iterator[Draft]:
+    """Write a prepared folder, or replace one of the same kind. A block that fails leaves `out` as it was."""
+    with files.claimed(out, MANIFEST):
+        previous = _manifest(out, kind).get("files", []) if (out / MANIFEST).exists() else []
+        draft = Draft(out / ".draft.partial")
+        if draft.folder.exists():
+            files.remove(draft.folder)
+        draft.folder.mkdir()
+        try:
+            yield draft
+            names = sorted(path.name for path in draft.folder.iterdir())
+            manifest = {**draft.facts, "kind": kind, "format": FORMAT, "files": names}
+            files.write_text(out / MANIFEST, json.dumps({**manifest, "unfinished": True}))
+            for path in list(out.iterdir()):
+                if path.name in {*previous, *names}:
+                    files.remove(path)
+            for name in names:
+                with files.published(out / name) as target:
+                    (draft.folder / name).rename(target)
+            files.write_text(out / MANIFEST, json.dumps(manifest, indent=2) + "\n")
+        finally:
+            files.remove(draft.folder)
+
+
+def open_prepared(folder: Path, kind: str) -> dict[str, Any]:
+    """The manifest of a finished folder of this kind: its facts, `kind`, `format` and `files`."""
+    manifest = _manifest(folder, kind)
+    if manifest.get("unfinished") or not all((folder / name).exists() for name in manifest["files"]):
+        raise UserError(f"{folder} is missing some of its files; run `abbel prepare-data {kind}` again.")
+    return manifest
+
+
+def _manifest(folder: Path, kind: str) -> dict[str, Any]:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        found, version = manifest["kind"], manifest["format"]
+    except (OSError, ValueError, KeyError, TypeError):
+        raise UserError(f"{folder} is not a prepared folder; make one with `abbel prepare-data {kind}`.") from None
+    if found != kind:
+        raise UserError(f"{folder} holds {found} data, not {kind} data; pass another folder.")
+    if version != FORMAT:
+        raise UserError(f"{folder} has format {version} and this abbel reads {FORMAT}; prepare a new folder.")
+    return manifest
+
+
+def fetch(dataset: str, name: str, folder: Path | None = None) -> Path:
+    """One file of a Hugging Face dataset, in the hub's cache or in `folder`. A finished download is reused."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(dataset, name, repo_type="dataset", local_dir=folder))
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Cannot download {name} from {dataset} ({first_line(error)}); pass a local copy with --from."
+        ) from None

@@ -1,0 +1,48 @@
+"""The system calls that sandboxed code may make, as a seccomp filter. All others fail.
+
+Left out on purpose: whatever starts a process or a thread (RLIMIT_NPROC does not bind root, and this does), holds
+memory outside the address space (memfd, System V IPC, io_uring), opens a network socket, changes a file's owner or
+mode (root owns the real /dev/null), or undoes the jail (prctl, unshare, mount, ptrace).
+"""
+
+import ctypes
+import errno
+from functools import cache
+from tempfile import TemporaryFile
+
+from abbel_cli.errors import UserError
+
+_ALLOWED = """
+    read write readv writev pread64 pwrite64 lseek close close_range dup dup2 dup3 fcntl flock ioctl pipe pipe2
+    open openat stat lstat fstat newfstatat statx statfs fstatfs access faccessat faccessat2 readlink readlinkat
+    getdents getdents64 getcwd chdir fchdir mkdir mkdirat rmdir unlink unlinkat rename renameat renameat2
+    truncate ftruncate fsync fdatasync umask
+    brk mmap munmap mremap mprotect madvise msync
+    rt_sigaction rt_sigprocmask rt_sigreturn rt_sigsuspend sigaltstack restart_syscall alarm setitimer getitimer pause
+    poll ppoll select pselect6 epoll_create1 epoll_ctl epoll_wait epoll_pwait socketpair getsockname sendto recvfrom
+    clock_gettime clock_getres clock_nanosleep nanosleep gettimeofday time times getrusage
+    getpid getppid gettid getuid geteuid getgid getegid uname sysinfo getrandom getrlimit setrlimit prlimit64
+    futex sched_yield sched_getaffinity arch_prctl set_tid_address set_robust_list rseq execve exit exit_group
+"""
+_ALLOW, _FAIL_WITH = 0x7FFF0000, 0x00050000
+
+
+@cache
+def seccomp_filter() -> bytes:
+    """The compiled filter for this processor. It passes over names that the processor lacks."""
+    try:
+        library = ctypes.CDLL("libseccomp.so.2")
+    except OSError:
+        raise UserError(
+            "The sandbox needs libseccomp; run `apt install libseccomp2`, or your system's equal."
+        ) from None
+    library.seccomp_init.restype = ctypes.c_void_p
+    # ENOSYS, since the C library then falls back on an older call where there is one.
+    rules = ctypes.c_void_p(library.seccomp_init(_FAIL_WITH | errno.ENOSYS))
+    for name in _ALLOWED.split():
+        library.seccomp_rule_add(rules, _ALLOW, library.seccomp_syscall_resolve_name(name.encode()), 0)
+    with TemporaryFile() as compiled:
+        library.seccomp_export_bpf(rules, compiled.fileno())
+        library.seccomp_release(rules)
+        compiled.seek(0)
+        return compiled.read()

@@ -1,5 +1,6 @@
 """Every setting, once. Each field is a recipe key and a flag; None means that abbel chooses and says what."""
 
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
@@ -115,6 +116,7 @@ class TrainSettings(PlaySettings):
     warm_start_steps: int | None = option(
         None, "Steps of imitating the teacher first; 0 with a GPU.", "Warm start", ge=0
     )
+    warm_start_from: Path | None = option(None, "Imitate this folder's successful episodes instead.", "Warm start")
     warm_start_episodes: int = option(8, "Teacher episodes in each such step.", "Warm start", ge=1)
     warm_start_lr: float | None = option(
         None, "Its peak learning rate; by default set by the model's size.", "Warm start", gt=0
@@ -184,6 +186,11 @@ class TrainSettings(PlaySettings):
             raise ValueError("GRPO compares the episodes of a group with each other, so use 2 or more")
         return size
 
+    @field_validator("warm_start_from")
+    @classmethod
+    def _absolute(cls, path: Path | None) -> Path | None:
+        return path and path.expanduser().resolve()
+
     @field_validator("grader")
     @classmethod
     def _known_grader(cls, grader: str | None) -> str | None:
@@ -219,6 +226,7 @@ class EvalSettings(PlaySettings):
     episodes: int = option(128, "Episodes for each model or checkpoint.", "Evaluation", ge=1)
     concurrency: int = option(256, "Episodes in play at once.", "Evaluation", ge=1)
     base_url: str | None = option(None, "An OpenAI-compatible server that serves --model.", "Evaluation")
+    max_cost: float | None = option(None, "Stop once the paid calls have cost this much.", "Evaluation", gt=0)
     api_key_env: str | None = option(None, "The environment variable that holds that server's key.", "Evaluation")
 
     @model_validator(mode="after")

@@ -15,7 +15,7 @@ from abbel_cli.settings.recipe import Setup
 from abbel_cli.settings.schema import TrainSettings
 
 DEFAULT_LORA_RANK = 32
-CPU_WARM_START_STEPS = 100
+DEFAULT_WARM_START_STEPS = 100
 _SMALL = 10**9
 
 
@@ -48,11 +48,14 @@ def make_plan(setup: Setup[TrainSettings], has_teacher: bool) -> Plan:
     warm = settings.warm_start_steps
     if warm is None:
         small_on_cpu = not machine.has_gpu and source.parameters < _SMALL
-        warm = chosen["warm_start_steps"] = CPU_WARM_START_STEPS if has_teacher and small_on_cpu else 0
-    if warm and not has_teacher:
-        raise UserError("This environment has no teacher to imitate; pass --warm-start-steps 0.")
+        wanted = settings.warm_start_from or (has_teacher and small_on_cpu)
+        warm = chosen["warm_start_steps"] = DEFAULT_WARM_START_STEPS if wanted else 0
+    if warm and not (has_teacher or settings.warm_start_from):
+        raise UserError("This environment has no teacher to imitate; pass --warm-start-steps 0 or --warm-start-from.")
+    if settings.warm_start_from and not warm:
+        raise UserError("--warm-start-from needs steps to learn in; set --warm-start-steps above 0.")
     if settings.grader == "domain" and not settings.parser_model:
-        chosen["parser_model"] = "none" if warm else "start"
+        chosen["parser_model"] = "none" if warm and not settings.warm_start_from else "start"
     settings = settings.model_copy(update=chosen)
 
     rank = settings.lora_rank

@@ -1,6 +1,7 @@
 """Imitating the environment's teacher through the same learner, so that a small model can begin."""
 
 import math
+import random
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from abbel_cli.agent.players import TeacherPlayer
 from abbel_cli.agent.records import Episode
 from abbel_cli.envs.base import Environment
 from abbel_cli.progress import Progress
+from abbel_cli.seeds import derive_seed
 from abbel_cli.training.learner import build_learner
 from abbel_cli.training.loss import Objective
 from abbel_cli.training.packing import Row
@@ -25,12 +27,21 @@ async def warm_start(plan: Plan, env: Environment, out: Path, progress: Progress
     """Train on the teacher's episodes, played through the one loop, and save the result as a plain model."""
     settings = plan.settings
     steps, peak = settings.warm_start_steps or 0, settings.warm_start_lr or 0.0
+    stored = None
+    if settings.warm_start_from:
+        from abbel_cli.training.demonstrations import stored_episodes
+
+        stored = stored_episodes(settings.warm_start_from)
     learner = build_learner(plan.budget, settings, Objective(imitate=True), sleeps=True)
     progress.begin("Warm start", steps)
     for step in range(steps):
         learner.optimizer.set_lr(peak * _schedule(step, steps))
-        episodes = await _teacher_episodes(plan, env, step)
-        calls = [call for episode in episodes if not episode.failed for call in episode.calls]
+        if stored:
+            rng = random.Random(derive_seed(settings.seed, "warm-start", step))
+            episodes: Sequence[Episode] = rng.sample(stored, min(settings.warm_start_episodes, len(stored)))
+        else:
+            episodes = await _teacher_episodes(plan, env, step)
+        calls = [call for episode in episodes if not episode.failed for call in episode.calls if call.parsed]
         demonstrations = (plan.chat.demonstration(call.messages, call.reply) for call in calls)
         update = learner.update(
             [Row(tokens, 1.0) for tokens in demonstrations if len(tokens.prompt) <= settings.prompt_limit]

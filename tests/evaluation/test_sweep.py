@@ -82,7 +82,7 @@ def test_every_figure_follows_from_the_episodes(abbel, tiny):
 
     definitions = {
         "reward": lambda e: e["reward"],
-        "success": lambda e: e["turns"][-1]["action"] == e["task"]["secret"],
+        "success": lambda e: e["turns"][-1]["observation"].count(" correct") == 2,
         "regret": lambda e: sum(turn["valid"] for turn in e["turns"]) if e["success"] else 4,
         "turns": lambda e: sum(turn["valid"] for turn in e["turns"]),
         "peak_tokens": peak,

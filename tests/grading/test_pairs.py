@@ -47,7 +47,7 @@ class Policy(ScriptedEngine):
         ]
 
 
-def graded(grader, beliefs, policy=None, **settings):
+def graded(grader, beliefs, policy=None, /, **settings):
     policy = policy or Policy([[believe(text) if text else "no tags" for text in texts] for texts in beliefs])
     episode = play(policy, observer=PairGrading(grader, policy, TrainSettings(**settings)), **settings)
     return episode, policy

@@ -75,7 +75,7 @@ def test_every_mode_and_grader_trains_and_evaluates_on_real_samples(abbel, tiny,
     Path("r.yaml").write_text("extends: demo\ngrader: none\nprompts:\n  tags: " + str("mem1" in flags))
     small = [
         "--warm-start-steps",
-        15,
+        40,
         "--warm-start-lr",
         0.01,
         "--steps",

@@ -23,7 +23,7 @@ def test_the_sampler_follows_the_learner_and_a_skipped_sync_shows(abbel, toy_rec
     gaps = [line["logprob_gap"] for line in Run(tmp_path / "run").metrics()]
     assert max(*gaps[:3], gaps[4]) < ROUNDING < 30 * ROUNDING < gaps[3], gaps
 
-    evaluate = ["eval", "--ckpts", tmp_path / "run", "--temperature", 0, "--json"]
+    evaluate = ["eval", "--ckpts", tmp_path / "run", "--trust-code", "--temperature", 0, "--json"]
     on_vllm = json.loads(run_python("-m", "abbel_cli", *evaluate, "--engine", "vllm", "--out", tmp_path / "vllm"))
     assert [row["step"] for row in on_vllm] == [0, 1, 5]
     assert on_vllm == abbel(*evaluate, "--out", tmp_path / "embedded").json

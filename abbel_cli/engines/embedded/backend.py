@@ -49,7 +49,8 @@ class EmbeddedBackend:
             if running and (reserved > self.cache_tokens or len(running) == MAX_SEQUENCES):
                 break
             running.append(sequence)
-        self._runner.step(running)
+        if running:
+            self._runner.step(running)
         finished = {sequence.key: sequence.result for sequence in running if sequence.done}
         for key in finished:
             self.abort(key)

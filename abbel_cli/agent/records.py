@@ -98,6 +98,7 @@ class Episode(BaseModel):
     error: str | None = None
     metrics: dict[str, float] = {}
     """The environment's own figures."""
+    max_turns: int = 0
     fixed_tokens: int = 0
     """Tokens of the instructions and the task, which every call repeats."""
     turns: list[Turn] = []

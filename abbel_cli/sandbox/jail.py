@@ -29,7 +29,7 @@ class Limits:
     memory_mib: int = 1024
     disk_mib: int = 16
     files: int = 1000
-    output_kib: int = 256
+    output_kib: int = 1024
     """For each expression: what it prints and its value, together."""
 
     def __post_init__(self) -> None:

@@ -94,7 +94,7 @@ class _Process:
         self.python, self.limits, self.abandoned = python, limits, abandoned
         self.requests, self.answers, self.prints = (pipe.fileno() for pipe in (bwrap.stdin, bwrap.stdout, bwrap.stderr))
         self.room = int(limits.output_kib * 1024)
-        self.received: dict[int, bytes] = {}
+        self.received: dict[int, bytearray] = {}
         self.looked_at = time.monotonic()
         self.confined = False
         """Set by its first answer. Until then, its scratch folder may still be the machine's own."""
@@ -104,7 +104,7 @@ class _Process:
         return self.received[self.prints][: self.room].decode(errors="replace")
 
     def ask(self, request: dict[str, Any], seconds: float) -> Outcome:
-        self.received = {self.answers: b"", self.prints: b""}
+        self.received = {self.answers: bytearray(), self.prints: bytearray()}
         try:
             self._exchange(json.dumps(request).encode() + b"\n", seconds)
         except psutil.NoSuchProcess:

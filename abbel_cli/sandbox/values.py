@@ -1,7 +1,7 @@
 """Rebuilding a value from what the sandbox sent. Only these plain types are ever built; nothing is unpickled."""
 
 import builtins
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
@@ -9,6 +9,10 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 from uuid import UUID
+
+# Past these, a small message could keep this process computing for minutes.
+_MOST_COLLISIONS = 256
+_MOST_DIGITS = 4096
 
 
 @dataclass(frozen=True)
@@ -35,12 +39,21 @@ def _holding(container: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda items: container(map(decode, items))
 
 
+def _keys(items: Any) -> list[Any]:
+    keys = [decode(item) for item in items]
+    if max(Counter(map(hash, keys)).values(), default=0) > _MOST_COLLISIONS:
+        raise ValueError("too many keys share a hash")
+    return keys
+
+
 def _mapping(container: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda pairs: container((decode(key), decode(value)) for key, value in pairs)
+    return lambda pairs: container(zip(_keys(key for key, _ in pairs), (decode(value) for _, value in pairs)))
 
 
-def _from_integers(kind: Callable[..., Any]) -> Callable[[Any], Any]:
-    return lambda parts: kind(*(int(digits, 16) for _, digits in parts))
+def _integers(parts: Any) -> list[int]:
+    if any(len(digits) > _MOST_DIGITS for _, digits in parts):
+        raise ValueError("a number is too long")
+    return [int(digits, 16) for _, digits in parts]
 
 
 DECODERS: dict[str, Callable[[Any], Any]] = {
@@ -52,12 +65,12 @@ DECODERS: dict[str, Callable[[Any], Any]] = {
     "str": str,
     "bytes": bytes.fromhex,
     "bytearray": bytearray.fromhex,
-    "range": _from_integers(range),
+    "range": lambda parts: range(*_integers(parts)),
     "type": _class,
     "list": _holding(list),
     "tuple": _holding(tuple),
-    "frozenset": _holding(frozenset),
-    **dict.fromkeys(("set", "dict_keys", "dict_items"), _holding(set)),
+    "frozenset": lambda items: frozenset(_keys(items)),
+    **dict.fromkeys(("set", "dict_keys", "dict_items"), lambda items: set(_keys(items))),
     "collections.deque": _holding(deque),
     "dict": _mapping(dict),
     "collections.OrderedDict": _mapping(OrderedDict),
@@ -65,7 +78,7 @@ DECODERS: dict[str, Callable[[Any], Any]] = {
     "datetime.date": date.fromisoformat,
     "datetime.time": time.fromisoformat,
     "datetime.timedelta": lambda parts: timedelta(*parts),
-    "fractions.Fraction": _from_integers(Fraction),
+    "fractions.Fraction": lambda parts: Fraction(*_integers(parts)),
     "decimal.Decimal": Decimal,
     "uuid.UUID": UUID,
     "numpy.generic": lambda content: decode(content),

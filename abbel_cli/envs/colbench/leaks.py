@@ -7,7 +7,7 @@ _TEXT = re.compile(r'''("""[\s\S]*?"""|\'\'\'[\s\S]*?\'\'\'|"(?:\\.|[^"\\\n])*"|
 _DEFINITION = re.compile(r"\bdef \w+\([^\n]*\)[^\n:]*:\s+(?:return\b|[^\n]*\n[ \t]+\S)|\bdef \w+\([^\n]*:\n[ \t]+\S")
 _RUN = 6
 """Tokens that must agree in a row."""
-_FEWEST, _PLENTY = 4, 24
+_FEWEST, _PLENTY = 2, 24
 
 
 class LeakGuard:
@@ -22,10 +22,9 @@ class LeakGuard:
         hidden = [line for line in reference.splitlines() if not _is_public_signature(line, public)]
         self.tokens, self.is_code = [], []
         for place, part in enumerate(_TEXT.split("\n".join(hidden))):
-            if not part.startswith(("#", '"""', "'''")):
-                found = _TOKEN.findall(part)
-                self.tokens += found
-                self.is_code += [place % 2 == 0] * len(found)
+            found = _TOKEN.findall(part)
+            self.tokens += found
+            self.is_code += [place % 2 == 0] * len(found)
         self.run = max(min(_RUN, len(self.tokens)), 1)
         self.public = self._runs(_TOKEN.findall(description))
         self.limit = min(max(sum(self.is_code) / 2, _FEWEST), _PLENTY)
@@ -33,7 +32,7 @@ class LeakGuard:
     def leaks(self, answer: str) -> bool:
         if "```" in answer or _DEFINITION.search(answer):
             return True
-        said = self._runs(_TOKEN.findall(_without_comments(answer))) - self.public
+        said = self._runs(_TOKEN.findall(answer)) - self.public
         starts = [start for start in range(len(self.tokens)) if tuple(self.tokens[start : start + self.run]) in said]
         quoted = {place for start in starts for place in range(start, start + self.run) if self.is_code[place]}
         return len(quoted) >= self.limit
@@ -44,8 +43,3 @@ class LeakGuard:
 
 def _is_public_signature(line: str, public: str) -> bool:
     return line.startswith("def ") and " ".join(_TOKEN.findall(line.rstrip().removesuffix(":"))) in public
-
-
-def _without_comments(answer: str) -> str:
-    """A comment ends with its line. On the last one, a # may as well be prose."""
-    return re.sub(r"#.*\n", "\n", answer)

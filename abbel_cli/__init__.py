@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from abbel_cli.envs.base import Observation as Observation
     from abbel_cli.envs.base import Score as Score
     from abbel_cli.envs.base import Split as Split
+    from abbel_cli.envs.gym import GymEnvironment as GymEnvironment
     from abbel_cli.envs.posterior import Posterior as Posterior
     from abbel_cli.envs.posterior import position_names as position_names
     from abbel_cli.envs.tools.environment import ToolEnvironment as ToolEnvironment
@@ -49,6 +50,8 @@ if TYPE_CHECKING:
     from abbel_cli.grading.case import BeliefCase as BeliefCase
     from abbel_cli.grading.case import Grader as Grader
     from abbel_cli.progress import Progress as Progress
+    from abbel_cli.sandbox import Limits as Limits
+    from abbel_cli.sandbox import Outcome as Outcome
     from abbel_cli.sandbox import Sandbox as Sandbox
     from abbel_cli.sandbox import python_tool as python_tool
     from abbel_cli.seeds import derive_seed as derive_seed
@@ -64,13 +67,14 @@ _MODULES = {
     "engines.clients": ("Clients",),
     "envs.answers": ("exact_match", "f1", "normalize"),
     "envs.base": ("Action", "Environment", "Game", "Observation", "Score", "Split"),
+    "envs.gym": ("GymEnvironment",),
     "envs.posterior": ("Posterior", "position_names"),
     "envs.tools.environment": ("ToolEnvironment",),
     "envs.tools.rewards": ("Attempt", "Reward", "exact_match_reward", "f1_reward", "format_reward"),
     "errors": ("AbbelError", "PromptTooLong", "ServiceError", "UserError", "require"),
     "grading.case": ("BeliefCase", "Grader"),
     "progress": ("Progress",),
-    "sandbox": ("Sandbox", "python_tool"),
+    "sandbox": ("Limits", "Outcome", "Sandbox", "python_tool"),
     "seeds": ("derive_seed",),
     "threads": ("in_thread",),
 }

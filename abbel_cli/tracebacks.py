@@ -1,18 +1,37 @@
 """Describing a failure in the user's code without abbel's own frames."""
 
-import traceback
+import asyncio
+import os
 from pathlib import Path
+from traceback import StackSummary, TracebackException
 
 from abbel_cli.errors import ServiceError
 
-_OURS = str(Path(__file__).parent)
+_STANDARD = Path(asyncio.__file__).parents[1]
+_MACHINERY = (_STANDARD / "asyncio", _STANDARD / "concurrent", _STANDARD / "importlib", Path(__file__).parent)
+_HIDDEN = (*(f"{folder}{os.sep}" for folder in _MACHINERY), str(_STANDARD / "contextlib.py"), "<frozen")
+
+
+class BrokenRule(Exception):
+    """The user's code returned what it must not. Like an error that it raises, this costs one episode."""
+
+    def __init__(self, rule: str, detail: str) -> None:
+        super().__init__(f"{rule}: {detail}")
+        self.rule, self.detail = rule, detail
 
 
 def describe_failure(error: BaseException) -> str:
-    """The error and the frames outside abbel. With none outside, the fault is ours, and all are shown."""
-    if isinstance(error, ServiceError):
+    """The error, its causes and the frames outside abbel. With none outside, the fault is ours, and all are shown."""
+    if isinstance(error, ServiceError | BrokenRule):
         return str(error)
-    frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if not frame.filename.startswith((_OURS, "<frozen"))]
-    shown = theirs if theirs or isinstance(error, SyntaxError) else frames
-    return "".join([*traceback.format_list(shown), *traceback.format_exception_only(error)]).rstrip()
+    report = TracebackException.from_exception(error)
+    if _theirs(report.stack) or isinstance(error, SyntaxError):
+        link: TracebackException | None = report
+        while link is not None:
+            link.stack = _theirs(link.stack)
+            link = link.__cause__ or link.__context__
+    return "".join(line for line in report.format() if not line.startswith("Traceback (most")).rstrip()
+
+
+def _theirs(stack: StackSummary) -> StackSummary:
+    return StackSummary.from_list([frame for frame in stack if not frame.filename.startswith(_HIDDEN)])

@@ -3,17 +3,18 @@
 import math
 import random
 from dataclasses import dataclass
-from itertools import count
+from functools import partial
+from typing import SupportsFloat
 
-from abbel_cli.agent.memory import MODES, Brief, Memory, assistant, user
+from abbel_cli.agent.beliefs import draft_belief, read_belief, read_reply, slip
+from abbel_cli.agent.memory import MODES, Brief, Memory
 from abbel_cli.agent.players import Player
-from abbel_cli.agent.prompts import BELIEF_TAG
 from abbel_cli.agent.records import Call, End, Episode, Kind, Message, Turn
-from abbel_cli.envs.base import Action, Environment, Game, Observation, Posterior, Split
+from abbel_cli.envs.base import Action, Environment, Game, Observation, Posterior, Score, Split
 from abbel_cli.errors import AbbelError, PromptTooLong
 from abbel_cli.seeds import derive_seed
 from abbel_cli.settings.schema import PlaySettings
-from abbel_cli.tracebacks import describe_failure
+from abbel_cli.tracebacks import BrokenRule, describe_failure
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class Play:
 
     game: Game
     memory: Memory
+    broken: BrokenRule | None = None
+    """The rule that the environment broke, if that is why the episode failed."""
 
     def __init__(
         self,
@@ -90,11 +93,13 @@ class Play:
         except Exception as error:
             episode.end, episode.reward, episode.success = "error", None, False
             episode.error = describe_failure(error)
+            self.broken = error if isinstance(error, BrokenRule) else None
         return episode
 
     async def _turns(self) -> End:
         game, turns = self.game, self.episode.turns
         await game.open()
+        self.episode.max_turns = game.max_turns
         self.memory = MODES[self.settings.mode](Brief(game.instructions, game.task, game.action_format), self.settings)
         self.max_calls = self.settings.call_limit(game.max_turns, training=self.split == "train")
         try:
@@ -113,11 +118,13 @@ class Play:
 
     async def _act(self) -> Observation:
         call = await self._call("action", self.memory.action_messages(self.game.hint()))
-        tag, text = self._read(call, self.game.action_tags) or (None, None)
+        tag, text = read_reply(call, self.settings, self.game.action_tags) or (None, None)
         if tag and text:
             seen = await self.game.step(Action(tag, text))
+            if not (isinstance(seen, Observation) and isinstance(seen.text, str)):
+                raise BrokenRule("wrong type", f"`step` returned {seen!r:.80}; return an Observation of text.")
         else:
-            seen = Observation(self.memory.text(self.settings.prompts.no_action, reason=_slip(call)), valid=False)
+            seen = Observation(self.memory.text(self.settings.prompts.no_action, reason=slip(call)), valid=False)
         observation = self.player.ruler.clip(seen.text, self.settings.max_observation_tokens, call)
         self.posterior = self.game.posterior()
         truth = self.posterior.text if self.posterior else None
@@ -130,26 +137,19 @@ class Play:
         return seen
 
     async def _believe(self) -> None:
-        memory, episode = self.memory, self.episode
-        messages = first_try = memory.belief_messages()
-        for attempt in count():
-            call = await self._call("belief", messages)
-            if belief := self.read_belief(call):
-                if attempt == 0:
-                    self.observer.on_belief(self, self._written(belief))
-                break
-            if self.settings.on_slip == "end":
-                raise _Over("parse_failure")
-            retry = memory.text(self.settings.prompts.retry, reason=_slip(call))
-            messages = [*first_try, assistant(call.reply), user(retry)]
-        memory.believe(call.reply, belief)
-        self._note_belief(belief)
-        if self.posterior and (read := self.posterior.read(belief)) is not None:
-            episode.turns[-1].belief_correct = self.posterior.matches(read)
+        attempts = 1 if self.settings.on_slip == "end" else None
+        draft = await draft_belief(self.memory, partial(self._call, "belief"), self.player.ruler, attempts)
+        if draft is None:
+            raise _Over("parse_failure")
+        if draft.first_try:
+            self.observer.on_belief(self, self._written(draft.belief))
+        self.memory.believe(draft.reply, draft.belief)
+        self._note_belief(draft.belief)
+        if self.posterior and (read := self.posterior.read(draft.belief)) is not None:
+            self.episode.turns[-1].belief_correct = self.posterior.matches(read)
 
     def read_belief(self, call: Call) -> str | None:
-        found = self._read(call, (BELIEF_TAG,))
-        return self.player.ruler.clip(found[1], self.settings.max_belief_tokens, call) if found else None
+        return read_belief(call, self.settings, self.player.ruler)
 
     def _written(self, belief: str) -> WrittenBelief:
         memory, episode = self.memory, self.episode
@@ -175,18 +175,15 @@ class Play:
     async def ask(self, kind: Kind, messages: list[Message], turn: int, *stream: int | str) -> Call:
         """One call to the player, on the random stream that `stream` names within this episode."""
         reply = await self.player.reply(kind, messages, derive_seed(self.seed, *stream), self.game)
-        return Call(**dict(reply), kind=kind, turn=turn, messages=messages)
-
-    def _read(self, call: Call, tags: tuple[str, ...]) -> tuple[str, str] | None:
-        found = self.settings.prompts.read(call.reply, call.cut_off, tags)
-        call.parsed = found is not None
-        return found
+        return Call(**vars(reply), kind=kind, turn=turn, messages=messages)
 
     async def _score(self) -> None:
         episode, game = self.episode, self.game
         score = await game.score(episode)
-        if not all(map(math.isfinite, [score.reward, *score.metrics.values()])):
-            raise ValueError(f"the environment's score is not finite: {score}")
+        if not isinstance(score, Score):
+            raise BrokenRule("wrong type", f"`score` returned {score!r:.80}; return a Score.")
+        if not all(isinstance(x, SupportsFloat) and math.isfinite(x) for x in [score.reward, *score.metrics.values()]):
+            raise BrokenRule("non-finite reward", f"the environment's score is not finite: {score}")
         episode.reward, episode.success = float(score.reward), bool(score.success)
         episode.metrics = {name: float(value) for name, value in score.metrics.items()}
         if episode.calls:
@@ -195,7 +192,3 @@ class Play:
                 part for part in (game.instructions, game.task) if any(part in m["content"] for m in first.messages)
             ]
             episode.fixed_tokens = sum(self.player.ruler.count_in_prompt(part, first) for part in shown)
-
-
-def _slip(call: Call) -> str:
-    return "Your reply was too long and was cut off." if call.cut_off else "Your reply was not in the required format."

@@ -1,7 +1,7 @@
 """Memory modes: which messages the next call sees, and when a belief is written."""
 
 from abc import ABC, abstractmethod
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from abbel_cli.agent.prompts import render
 from abbel_cli.agent.records import Message
@@ -60,7 +60,7 @@ class Memory(ABC):
         return "\n".join(self.text(self.prompts.exchange, action=a, observation=o) for a, o in self.recent)
 
     def text(self, template: str, **values: str) -> str:
-        return render(template, **asdict(self.brief), memory_tag=self.prompts.memory_tag, **values)
+        return render(template, **vars(self.brief), memory_tag=self.prompts.memory_tag, **values)
 
     def conversation(self, template: str, **values: str) -> list[Message]:
         system = self.text(self.prompts.system)

@@ -1,5 +1,6 @@
 """The wording of every call, and how replies are read. A recipe replaces any of it under `prompts`."""
 
+from functools import lru_cache
 from string import Formatter
 from typing import Self
 
@@ -77,12 +78,13 @@ class Prompts(BaseModel):
 
 
 def render(template: str, **values: str) -> str:
-    kept = []
-    for paragraph in template.split("\n\n"):
-        fields = _placeholders(paragraph)
-        if not fields or any(values[field] for field in fields):
-            kept.append(paragraph.format_map(values))
-    return "\n\n".join(kept)
+    kept = (text for text, fields in _paragraphs(template) if not fields or any(values[field] for field in fields))
+    return "\n\n".join(kept).format_map(values)
+
+
+@lru_cache(maxsize=256)
+def _paragraphs(template: str) -> list[tuple[str, set[str]]]:
+    return [(paragraph, _placeholders(paragraph)) for paragraph in template.split("\n\n")]
 
 
 def _placeholders(template: str) -> set[str]:

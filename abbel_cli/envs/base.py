@@ -81,6 +81,11 @@ class Game(ABC):
         """A good next action, for warm starts. It should depend on `teacher_belief` alone."""
         raise NotImplementedError
 
+    def trial_action(self, rng: random.Random) -> Action:
+        """Some action, for `abbel env check`. The more often it is legal, the more gets checked."""
+        text = rng.choice([*"0123456789", "yes", "no", "a", "north", "1 2 3", "What is it?"])
+        return Action(rng.choice(self.action_tags), text)
+
     def teacher_belief(self) -> str:
         posterior = self.posterior()
         if posterior is None:

@@ -1,5 +1,6 @@
 """Finding an environment by name, by `file.py:Class`, by `module:Class` or by entry point."""
 
+import inspect
 from importlib.metadata import entry_points
 
 from abbel_cli.envs.base import Environment
@@ -35,4 +36,8 @@ def load_environment(target: str) -> type[Environment]:
     found = load_object(location)
     if not (isinstance(found, type) and issubclass(found, Environment)):
         raise UserError(f"{target} is not an environment; make it a subclass of abbel_cli.Environment.")
+    if inspect.isabstract(found):
+        raise UserError(f"{target} is incomplete; define `{min(found.__abstractmethods__)}` on it.")
+    if not issubclass(found.Settings, Environment.Settings):
+        raise UserError(f"The settings of {target} cannot be read; declare `class Settings(Environment.Settings)`.")
     return found

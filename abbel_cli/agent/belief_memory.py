@@ -1,0 +1,88 @@
+"""Belief memory for an agent that has a loop of its own."""
+
+from copy import copy
+from typing import Any
+
+from abbel_cli.agent.beliefs import draft_belief
+from abbel_cli.agent.memory import MODES, Brief, Memory
+from abbel_cli.agent.records import Call, Message
+from abbel_cli.engines.base import Sampling
+from abbel_cli.engines.http import HttpEngine
+from abbel_cli.errors import UserError
+from abbel_cli.seeds import derive_seed
+from abbel_cli.settings.recipe import validate
+from abbel_cli.settings.schema import PlaySettings
+from abbel_cli.threads import run_blocking
+
+_SETTINGS = {
+    *("mode", "prompts", "seed", "temperature", "max_reply_tokens"),
+    *("belief_every", "max_belief_tokens", "keep_reasoning"),
+}
+
+
+class BeliefMemory:
+    """One task's memory. Ask it for `messages`, make your own call, and tell it what you did and saw.
+
+    It writes beliefs through the OpenAI-compatible server at `base_url`, with the prompts and retries of training.
+    """
+
+    def __init__(
+        self,
+        base_url: str,
+        model: str,
+        *,
+        task: str,
+        instructions: str = "",
+        action_format: str = "",
+        api_key_env: str | None = None,
+        attempts: int = 3,
+        **settings: Any,
+    ) -> None:
+        if unknown := settings.keys() - _SETTINGS:
+            raise UserError(f"BeliefMemory has no setting {min(unknown)!r}; use {', '.join(sorted(_SETTINGS))}.")
+        self.settings, self.attempts = validate(PlaySettings, settings), attempts
+        self.calls: list[Call] = []
+        """The belief calls so far, with their token counts."""
+        self._engine = HttpEngine(base_url, model, api_key_env)
+        self._memory = MODES[self.settings.mode](Brief(instructions, task, action_format), self.settings)
+        self._hint, self._turn = "", 0
+
+    @property
+    def belief(self) -> str | None:
+        return self._memory.belief or self._memory.carried()
+
+    def messages(self, hint: str = "") -> list[Message]:
+        """The messages of the agent's next call. `hint` is for that call only, such as the turns left."""
+        self._hint = hint
+        return [dict(message) for message in self._memory.action_messages(hint)]
+
+    def observe(self, action: str, observation: str, reply: str | None = None) -> list[Message]:
+        """Record a turn, update the belief, and return the next call's messages. See `aobserve`."""
+        return run_blocking(self.aobserve(action, observation, reply))
+
+    async def aobserve(self, action: str, observation: str, reply: str | None = None) -> list[Message]:
+        """`reply` is the agent's whole reply, for the modes that keep it.
+
+        If no attempt yields a belief, the turn stays in the messages word for word until one does. If this raises,
+        nothing was recorded, and it may be called again.
+        """
+        memory = copy(self._memory)
+        memory.recent = list(memory.recent)
+        memory.action_messages(self._hint)
+        memory.record(action if reply is None else reply, action, observation)
+        if memory.belief_due:
+            await self._believe(memory)
+        self._memory, self._turn = memory, self._turn + 1
+        return self.messages()
+
+    async def _believe(self, memory: Memory) -> None:
+        async with self._engine:
+            draft = await draft_belief(memory, self._ask, self._engine.ruler, self.attempts)
+        if draft:
+            memory.believe(draft.reply, draft.belief)
+
+    async def _ask(self, messages: list[Message]) -> Call:
+        sampling = Sampling.of(self.settings, derive_seed(self.settings.seed, len(self.calls)))
+        reply = await self._engine.generate(messages, sampling)
+        self.calls.append(Call(**vars(reply), kind="belief", turn=self._turn, messages=messages))
+        return self.calls[-1]

@@ -1,0 +1,1 @@
+"""An environment made of a dataset, tools that are plain functions, and weighted rewards."""

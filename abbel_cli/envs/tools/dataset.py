@@ -1,0 +1,82 @@
+"""A tool environment's rows: where they come from, what each must hold, and how they are split."""
+
+import json
+import math
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from abbel_cli import Task, UserError, derive_seed, read_hub, read_records
+
+_FILE_NAME = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|gz|txt|xlsx?)$", re.IGNORECASE)
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_LIST_OF_TEXTS = re.compile(r"""\[\s*['"].*['"]\s*\]""", re.DOTALL)
+
+
+def locate(source: str) -> str:
+    """A hub name as it is; a file or folder as an absolute path."""
+    path = Path(source).expanduser()
+    on_hub = _HUB_NAME.fullmatch(source) and not _FILE_NAME.search(source) and not path.exists()
+    return source if on_hub else str(path.resolve())
+
+
+def is_file(source: str) -> bool:
+    return Path(source).is_absolute() and not Path(source).is_dir()
+
+
+def read_source(source: str, split: str, config: str | None) -> Iterator[tuple[str, Task]]:
+    return read_records(Path(source)) if is_file(source) else read_hub(source, split, config)
+
+
+def files_of(source: str) -> list[Path]:
+    path = Path(source)
+    if not path.is_absolute():
+        return []
+    return sorted(file for file in path.rglob("*") if _FILE_NAME.search(file.name)) if path.is_dir() else [path]
+
+
+def checked(rows: Iterable[tuple[str, Task]], question: str, answer: str | None) -> list[Task]:
+    """JSON-ready rows, with text in the question's column and a list of aliases in the answer's."""
+    tasks = []
+    for where, row in rows:
+        task = to_jsonable_python(row, bytes_mode="base64", fallback=str)
+        task[question] = _text(_cell(task, question, where, "--question-column"), question, where)
+        if answer:
+            task[answer] = _aliases(_cell(task, answer, where, "--answer-column"), answer, where)
+        tasks.append(task)
+    return tasks
+
+
+def _cell(row: Task, column: str, where: str, flag: str) -> Any:
+    found = column if column in row else next((name for name in row if name.lower() == column.lower()), None)
+    if found is None:
+        raise UserError(f"{where} has no column {column!r}; name one of {', '.join(map(repr, row))} with {flag}.")
+    return row[found]
+
+
+def _text(value: Any, column: str, where: str) -> str:
+    if isinstance(value, list | dict):
+        raise UserError(f"{where} has a {type(value).__name__} where {column!r} needs text; use a column of text.")
+    if value is None or not str(value).strip() or (isinstance(value, float) and math.isnan(value)):
+        raise UserError(f"{where} has nothing in {column!r}; fill it in, or remove the row.")
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+
+
+def _aliases(value: Any, column: str, where: str) -> list[str]:
+    if isinstance(value, str) and _LIST_OF_TEXTS.fullmatch(value.strip()):
+        try:
+            value = json.loads(value)
+        except ValueError:
+            raise UserError(f'{where} has a list in {column!r} that is not JSON; write it as ["a", "b"].') from None
+    aliases = [alias for alias in value if alias not in (None, "")] if isinstance(value, list) else [value]
+    return [_text(alias, column, where) for alias in aliases or [None]]
+
+
+def hold_out(tasks: list[Task], question: str, share: float) -> tuple[list[Task], list[Task]]:
+    """The rest, and a share chosen by the questions' text: a repeated question is never on both sides."""
+    questions = sorted({task[question] for task in tasks}, key=derive_seed)
+    held = set(questions[: math.ceil(round(share * len(questions), 6))])
+    return [task for task in tasks if task[question] not in held], [task for task in tasks if task[question] in held]

@@ -1,0 +1,117 @@
+"""The tool environment: its settings, its tasks, and its checked tools and rewards."""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import ConfigDict, Field, field_validator
+
+from abbel_cli import Environment, Game, Split, Task, UserError
+from abbel_cli.envs.tools import dataset
+from abbel_cli.envs.tools.game import ANSWER_TAG, ToolGame
+from abbel_cli.envs.tools.rewards import Attempt, Reward, RewardFunction, exact_match_reward, f1_reward
+from abbel_cli.envs.tools.tool import Tool
+
+
+class ToolEnvironment(Environment):
+    """Answer a dataset's questions with tools. A subclass sets `tools` and `rewards`, in its body or in `open`."""
+
+    class Settings(Environment.Settings):
+        model_config = ConfigDict(validate_default=True)
+
+        data: str | None = Field(None, description="A JSONL, JSON, CSV or Parquet file, or a hub dataset.")
+        test_data: str | None = Field(None, description="The same, for tests; by default a share of --data.")
+        hub_config: str | None = Field(None, description="The hub dataset's configuration.")
+        train_split: str = Field("train", description="The hub dataset's split to train on.")
+        test_split: str | None = Field(None, description="The hub dataset's split to test on.")
+        test_share: float = Field(0.1, ge=0, le=1, description="Questions held out when no test data is named.")
+        validation_share: float = Field(0.05, ge=0, lt=1, description="Questions held out for --eval-every.")
+        question_column: str = Field("question", description="The column that the agent is shown.")
+        answer_column: str | None = Field("answer", description="The column of right answers; null if there is none.")
+        max_turns: int = Field(6, ge=1, description="Tool calls in an episode, plus one for the answer.")
+        tool_timeout: float = Field(30, gt=0, description="Seconds that a tool call may take.")
+        reward_timeout: float = Field(600, gt=0, description="Seconds that a reward function may take.")
+        reward_weights: dict[str, float] = Field({}, description="Weights that replace the class's, by reward name.")
+
+        @field_validator("data", "test_data")
+        @classmethod
+        def _located(cls, source: str | None) -> str | None:
+            return dataset.locate(source) if source else None
+
+    settings: Settings
+    instructions: str = "Answer the question. You may use tools first, one in each reply."
+    tools: Sequence[Callable[..., Any]] = ()
+    rewards: Sequence[Reward | RewardFunction] = (exact_match_reward,)
+
+    def rows(self, split: Literal["train", "test"]) -> Iterable[Task] | None:
+        """Override this to make rows in code. None leaves the split to the settings."""
+        return None
+
+    def success(self, attempt: Attempt) -> bool:
+        return bool(exact_match_reward(attempt))
+
+    def tasks(self, split: Split) -> Sequence[Task]:
+        return self._splits[split]
+
+    def start(self, task: Task, rng: random.Random) -> Game:
+        return ToolGame(self, task)
+
+    def data_files(self) -> Sequence[Path]:
+        sources = (self.settings.data, self.settings.test_data)
+        return [file for source in sources if source for file in dataset.files_of(source)]
+
+    @cached_property
+    def toolbox(self) -> Mapping[str, Tool]:
+        tools = [Tool(function) for function in self.tools]
+        if twice := _repeated([ANSWER_TAG, "think", "belief", *(tool.name.lower() for tool in tools)]):
+            raise UserError(f"The tag <{twice}> is already taken; rename the tool {twice}.")
+        return {tool.name: tool for tool in tools}
+
+    @cached_property
+    def weighted_rewards(self) -> Sequence[Reward]:
+        rewards = [reward if isinstance(reward, Reward) else Reward(reward) for reward in self.rewards]
+        names, weights = [reward.name for reward in rewards], self.settings.reward_weights
+        if not rewards or not all(callable(reward.function) for reward in rewards):
+            raise UserError(f"The rewards of {self.name} must be a list of functions or Reward(function, weight).")
+        if twice := _repeated(names):
+            raise UserError(f"Two rewards are called {twice}; tell them apart with Reward(function, name=...).")
+        if unknown := weights.keys() - set(names):
+            raise UserError(f"reward_weights names {min(unknown)}, which is no reward; use {', '.join(names)}.")
+        if not self.settings.answer_column and any(r.function in (exact_match_reward, f1_reward) for r in rewards):
+            raise UserError("Exact match and F1 need right answers; name their column with --answer-column.")
+        return [replace(reward, weight=weights.get(reward.name, reward.weight)) for reward in rewards]
+
+    @cached_property
+    def _splits(self) -> Mapping[Split, list[Task]]:
+        settings, question = self.settings, self.settings.question_column
+        test_source = settings.test_data or (settings.data if settings.test_split else None)
+        if settings.test_split and dataset.is_file(test_source or ""):
+            raise UserError("--test-split is for hub datasets; name a file of test questions with --test-data.")
+        train = self._read("train", settings.data, settings.train_split)
+        test = self._read("test", test_source, settings.test_split or "test")
+        if train is None and test is None:
+            raise UserError(f"The environment {self.name} needs questions; pass a file or a hub name as --data.")
+        if test is None:
+            train, test = dataset.hold_out(train or [], question, settings.test_share)
+        tested = {task[question] for task in test}
+        unseen = [task for task in train or [] if task[question] not in tested]
+        train, validation = dataset.hold_out(unseen, question, settings.validation_share)
+        return {"train": train, "warm-start": train, "validation": validation, "test": test}
+
+    def _read(self, split: Literal["train", "test"], source: str | None, hub_split: str) -> list[Task] | None:
+        located: Iterable[tuple[str, Task]]
+        if (rows := self.rows(split)) is not None:
+            located = ((f"Row {number} of {self.name}", row) for number, row in enumerate(rows, 1))
+        elif source:
+            located = dataset.read_source(source, hub_split, self.settings.hub_config)
+        else:
+            return None
+        return dataset.checked(located, self.settings.question_column, self.settings.answer_column)
+
+
+def _repeated(names: list[str]) -> str | None:
+    return next((name for name, times in Counter(names).items() if times > 1), None)

@@ -1,0 +1,1 @@
+"""Tables, figures and the HTML page, from stored episodes alone. Imports without torch."""

@@ -1,0 +1,189 @@
+"""Drawing charts with matplotlib, without pyplot, so that no window or global backend is involved."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import cycle
+from math import ceil
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from abbel_cli.reporting.charts import Chart, Panel, Series, Trail
+from abbel_cli.reporting.grouping import grouped
+from abbel_cli.reporting.results import Point
+
+_COLOURS = (
+    "#2563c9",
+    "#e0701a",
+    "#1a9669",
+    "#b8409a",
+    "#7a5cd6",
+    "#1aa3c4",
+    "#c9a100",
+    "#c93a3a",
+    "#6b7f1e",
+    "#8a5a3c",
+)
+_MARKERS = "osD^v"
+_DASHES: tuple[Any, ...] = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)), (0, (8, 2)))
+_INK, _GREY = "#1f2733", "#6b7482"
+_MOST_MARKERS = 24
+_THEME: dict[Any, Any] = {
+    "text.parse_math": False,  # A name with dollar signs stays text.
+    "text.usetex": False,
+    "pdf.fonttype": 42,
+    "font.size": 9.5,
+    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.labelcolor", "ytick.labelcolor"), _INK),
+    **dict.fromkeys(("axes.edgecolor", "xtick.color", "ytick.color"), "#b9c0cb"),
+    **dict.fromkeys(("axes.spines.top", "axes.spines.right", "legend.frameon"), False),
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.titlesize": 10,
+    "axes.titlelocation": "left",
+    "axes.titlecolor": _GREY,
+    "grid.color": "#e9ecf1",
+}
+
+
+@dataclass(frozen=True)
+class Look:
+    colour: str
+    shade: int = 0
+    """Tells apart the settings of one colour."""
+
+    @property
+    def line(self) -> dict[str, Any]:
+        place = self.shade % len(_MARKERS)
+        return {"color": self.colour, "linestyle": _DASHES[place], "marker": _MARKERS[place], "markersize": 3.5}
+
+
+def looks(points: Sequence[Point], other_labels: Iterable[str]) -> dict[str, Look]:
+    """A colour for each setting; or, where models were crossed with modes, a colour a model and a shade a mode."""
+    cells = {point.label: point.first.cell for point in points}
+    models, modes = (list(dict.fromkeys(getattr(c, name) for c in cells.values())) for name in ("model", "mode"))
+    distinct = len({(cell.model, cell.mode) for cell in cells.values()}) == len(cells)
+    colours = dict(zip(models, cycle(_COLOURS)))
+    found = {}
+    if distinct and 1 < len(models) < len(cells):
+        found = {label: Look(colours[cell.model], modes.index(cell.mode)) for label, cell in cells.items()}
+    for place, label in enumerate(dict.fromkeys([*cells, *other_labels])):
+        found.setdefault(label, Look(_COLOURS[place % len(_COLOURS)], place // len(_COLOURS)))
+    return found
+
+
+def draw(chart: Chart, looks: dict[str, Look], files: Sequence[Path]) -> None:
+    with matplotlib.rc_context(_THEME), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = _figure(chart, looks)
+        for file in files:
+            undated = {"CreationDate": None} if file.suffix == ".pdf" else None
+            figure.savefig(file, dpi=160, metadata=undated)
+            figure.set_layout_engine("none")
+
+
+def _figure(chart: Chart, looks: dict[str, Look]) -> Figure:
+    count = len(chart.panels)
+    columns = 2 if count == 4 else min(count, 3)
+    rows, bars = ceil(count / columns), list(dict.fromkeys(label for panel in chart.panels for label in panel.bars))
+    legend = {name: handle for panel in chart.panels for name, handle in _legend(panel, looks).items()}
+    width = {1: 5.8, 2: 9.6, 3: 11.8}[columns]
+    across = max(1, min(len(legend), int(width / (0.75 + 0.075 * max(map(len, legend), default=0)))))
+    height = rows * (max(1.5, 0.8 + 0.26 * len(bars)) if bars else 3.1 if count == 1 else 2.6)
+    figure = Figure(figsize=(width, height + 0.4 + 0.21 * ceil(len(legend) / across)), layout="constrained")
+    figure.suptitle(chart.title, x=0.012, ha="left", fontsize=12, fontweight="bold")
+    for place, panel in enumerate(chart.panels):
+        axes = figure.add_subplot(rows, columns, place + 1)
+        axes.set(title=_plain(panel.title), xlabel=_plain(panel.x), ylabel=_plain(panel.y))
+        if bars:
+            _bars(axes, panel, bars, looks, named=place % columns == 0)
+        else:
+            _lines(axes, panel, looks)
+    if legend:
+        figure.legend(legend.values(), legend, loc="outside lower center", ncols=across, handlelength=2.6)
+    return figure
+
+
+def _plain(text: str) -> str:
+    text = "".join(c if c.isprintable() else " " for c in text)
+    return text if len(text) <= 60 else f"{text[:29]}…{text[-30:]}"
+
+
+def _style(mark: Series | Trail, looks: dict[str, Look]) -> dict[str, Any]:
+    role = mark.role if isinstance(mark, Series) else "measured"
+    line = looks.get(mark.label, Look(_GREY)).line
+    if role == "published":
+        return line | {"linestyle": _DASHES[2], "linewidth": 1.3, "markerfacecolor": "white", "markersize": 4.5}
+    if role == "level":
+        return line | {"linestyle": _DASHES[1], "linewidth": 1.1, "marker": ""}
+    return line | ({"color": _INK, "linewidth": 2.2, "marker": ""} if role == "reference" else {"linewidth": 1.7})
+
+
+def _legend(panel: Panel, looks: dict[str, Look]) -> dict[str, Line2D]:
+    marks: list[Series | Trail] = [*(series for series in panel.series if series.points), *panel.trails]
+    kinds = grouped(marks, lambda mark: isinstance(mark, Series) and mark.role == "published")
+    legend = {_plain(mark.label): Line2D([], [], **_style(mark, looks)) for mark in kinds[False]}
+    if kinds[True]:
+        legend["published"] = Line2D([], [], **_style(Series("", {}, "published"), {}))
+    return legend
+
+
+def _lines(axes: Axes, panel: Panel, looks: dict[str, Look]) -> None:
+    for series in panel.series:
+        if series.points:
+            _series(axes, series, _style(series, looks))
+    for trail in panel.trails:
+        _trail(axes, trail, _style(trail, looks))
+    axes.xaxis.set_major_locator(MaxNLocator(7, integer=bool(panel.series), steps=[1, 2, 5, 10]))
+    if panel.share:
+        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        axes.set_ylim(-0.02, 1.02)
+    elif panel.from_zero:
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
+
+
+def _series(axes: Axes, series: Series, style: dict[str, Any]) -> None:
+    xs = sorted(series.points)
+    means, sems = zip(*(series.points[x] for x in xs))
+    band = {"color": style["color"], "alpha": 0.14, "linewidth": 0}
+    if series.role == "level":
+        axes.axhline(means[0], **style)
+        axes.axhspan(means[0] - sems[0], means[0] + sems[0], **band)
+    elif len(xs) == 1:
+        axes.errorbar(xs, means, sems if any(sems) else None, **style)
+    else:
+        axes.plot(xs, means, **style | ({"marker": ""} if len(xs) > _MOST_MARKERS else {}))
+        axes.fill_between(xs, [m - s for m, s in zip(means, sems)], [m + s for m, s in zip(means, sems)], **band)
+
+
+def _trail(axes: Axes, trail: Trail, style: dict[str, Any]) -> None:
+    (xs, x_sems), (ys, y_sems) = (zip(*(mark[axis] for mark in trail.marks)) for axis in (0, 1))
+    axes.errorbar(xs, ys, y_sems, x_sems, fmt="none", ecolor=style["color"], elinewidth=1, alpha=0.4)
+    axes.plot(xs, ys, **style | {"markersize": 5, "linewidth": 1.2})
+    axes.margins(0.12)
+    for x, y, text in trail.marks:
+        place = {"xytext": (5, 4), "textcoords": "offset points"}
+        axes.annotate(_plain(text), (x.mean, y.mean), fontsize=8, color=style["color"], **place)  # type: ignore[arg-type]
+
+
+def _bars(axes: Axes, panel: Panel, labels: Sequence[str], looks: dict[str, Look], named: bool) -> None:
+    for place, label in enumerate(labels):
+        if label in panel.bars:
+            (mean, sem), look = panel.bars[label], looks[label]
+            colour = (look.colour, 0.9 * 0.68**look.shade)
+            axes.barh(place, mean, 0.72, xerr=sem, color=colour, error_kw={"ecolor": _INK, "elinewidth": 1})
+            text = f"{mean:.0%}" if panel.share else f"{mean:.1f}"
+            axes.annotate(text, (mean + sem, place), (4, 0), textcoords="offset points", va="center", fontsize=8.5)
+    axes.set_yticks(range(len(labels)), [_plain(label) if named else "" for label in labels])
+    axes.tick_params(axis="y", length=0)
+    axes.set_ylim(len(labels) - 0.4, -0.6)
+    axes.grid(False, axis="y")
+    axes.margins(x=0.14)
+    if panel.share:
+        axes.set(xlim=(0, 1.16), xticks=[0, 0.25, 0.5, 0.75, 1])
+        axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))

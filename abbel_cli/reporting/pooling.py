@@ -1,0 +1,54 @@
+"""Means and standard errors over seeds, and differences on paired tasks."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from math import hypot
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from abbel_cli.evaluation.metrics import mean_and_sem
+
+Scores = Mapping[Any, float]
+"""One trained model's values of one figure, by task."""
+Seeded = Sequence[tuple[Any, Scores]]
+"""The models of one setting, each with its training seed."""
+
+
+class Estimate(NamedTuple):
+    mean: float
+    sem: float
+
+
+class Difference(NamedTuple):
+    mean: float
+    sem: float
+    tasks: int
+
+
+def pooled(seeds: Iterable[Sequence[float]]) -> Estimate | None:
+    """Over one seed's episodes; with several seeds, over their means, since a seed's episodes share its luck."""
+    seeds = [values for values in seeds if values]
+    if not seeds:
+        return None
+    return Estimate(*mean_and_sem(seeds[0] if len(seeds) == 1 else [fmean(values) for values in seeds]))
+
+
+def paired(ours: Seeded, theirs: Seeded) -> Difference | None:
+    """Ours minus theirs, on the tasks that both have scored. None if there are none."""
+    partners = dict(theirs)
+    if len(ours) == len(theirs) == len(partners) > 1 and partners.keys() == dict(ours).keys():
+        gaps = [_gaps(scores, partners[seed]) for seed, scores in ours]
+        estimate = pooled(gaps) if all(gaps) else None
+        return estimate and Difference(*estimate, min(map(len, gaps)))
+    sides = [[scores for _, scores in side] for side in (ours, theirs)]
+    tasks = sorted(set.intersection(*(set(scores) for side in sides for scores in side)))
+    if not tasks:
+        return None
+    mean, over_tasks = mean_and_sem(_gaps(*({t: fmean(s[t] for s in side) for t in tasks} for side in sides)))
+    over_seeds = [mean_and_sem([fmean(scores[task] for task in tasks) for scores in side])[1] for side in sides]
+    # A lone model has no spread over seeds to show its noise, so the tasks have to show it.
+    lone = any(len(side) == 1 for side in sides)
+    return Difference(mean, hypot(*over_seeds, over_tasks if lone else 0.0), len(tasks))
+
+
+def _gaps(ours: Scores, theirs: Scores) -> list[float]:
+    return [value - theirs[task] for task, value in ours.items() if task in theirs]

@@ -1,0 +1,105 @@
+"""Someone else's figures, from a CSV file, to show beside our own."""
+
+import csv
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from abbel_cli.errors import UserError
+from abbel_cli.reporting.results import Arena, Row
+
+_KEYS = ("setting", "step", "env", "source")
+
+
+@dataclass(frozen=True)
+class Result:
+    """One line of the file."""
+
+    setting: str
+    step: int | None
+    env: str
+    source: str
+    cells: dict[str, float]
+    """Its figures, and any settings of a variant."""
+
+    def belongs_in(self, arena: Arena) -> bool:
+        variant = all(self.cells.get(name, value) == value for name, value in arena.variant.items())
+        return variant and self.env in ("", arena.env) and self.setting in arena.settings
+
+
+@dataclass(frozen=True)
+class Published:
+    results: list[Result] = field(default_factory=list)
+
+    def curve(self, arena: Arena, label: str, name: str) -> dict[int | None, float]:
+        return {
+            r.step: r.cells[name]
+            for r in self.results
+            if r.setting == label and name in r.cells and r.belongs_in(arena)
+        }
+
+    def beside(self, arena: Arena, row: Row) -> Row:
+        """The row, with a `published_` column for each of its figures that the file has too."""
+        names = [name for name in row if f"{name}_sem" in row]
+        curves = {name: self.curve(arena, row["setting"], name) for name in names}
+        return row | {f"published_{name}": c[row["step"]] for name, c in curves.items() if row["step"] in c}
+
+    def notes(self, arenas: Sequence[Arena]) -> list[str]:
+        """The credit, and whatever has no counterpart in the report."""
+        used = [result for result in self.results if any(map(result.belongs_in, arenas))]
+        known = {name for arena in arenas for point in arena.last() for name in [*point.figures, *arena.variant]}
+        lists = {
+            "Published figures are from": {result.source for result in used} - {""},
+            "Published settings left out, as no setting here has their name:": (
+                {result.setting for result in self.results} - {result.setting for result in used}
+            ),
+            "Published columns left out, as no figure here has their name:": (
+                {name for result in used for name in result.cells} - known
+            ),
+        }
+        return [f"{start} {', '.join(sorted(names))}." for start, names in lists.items() if names]
+
+
+def read_published(file: Path) -> Published:
+    try:
+        with file.open(encoding="utf-8-sig", newline="") as opened:
+            reader = csv.reader(opened, skipinitialspace=True, strict=True)
+            lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader if "".join(cells).strip()]
+    except OSError as error:
+        raise UserError(f"Cannot read {file} ({error.strerror}); check the path after --published.") from None
+    except (UnicodeError, csv.Error):
+        raise UserError(f"{file} is not a CSV file in UTF-8; save it as CSV UTF-8.") from None
+    header = [name.lower() for name in lines[0][1]] if lines else []
+    if "setting" not in header or len(lines) < 2:
+        raise UserError(f"{file} must begin with comma-separated names, such as setting,step,regret, and hold a row.")
+    if repeated := [name for name in header if name and header.count(name) > 1]:
+        raise UserError(f"{file} has two columns named {repeated[0]!r}; keep one.")
+    results = []
+    for number, cells in lines[1:]:
+        if any(cells[len(header) :]) or any(cell and not name for name, cell in zip(header, cells)):
+            raise UserError(f"{file}, line {number}, has a cell in no named column; write decimals with a point.")
+        results.append(_result({name: cell for name, cell in zip(header, cells) if cell}, f"{file}, line {number}"))
+    return Published(results)
+
+
+def _result(cells: dict[str, str], place: str) -> Result:
+    setting, step, env, source = (cells.pop(name, "") for name in _KEYS)
+    if not setting:
+        raise UserError(f"{place}, names no setting; fill in that column on every line.")
+    if step and not (_number(step, "step", place)).is_integer():
+        raise UserError(f"{place}: step cannot be {step!r}; write a whole number.")
+    figures = {name: _number(cell, name, place) for name, cell in cells.items()}
+    if not 0 <= figures.get("success", 0) <= 1:
+        raise UserError(f"{place}: success cannot be {cells['success']!r}; write a share, such as 0.75 or 75%.")
+    return Result(setting, int(float(step)) if step else None, env, source, figures)
+
+
+def _number(cell: str, name: str, place: str) -> float:
+    try:
+        value = float(cell.removesuffix("%")) / (100 if cell.endswith("%") else 1)
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value):
+        raise UserError(f"{place}: {name} cannot be {cell!r}; write a number such as 9.66, or leave the cell empty.")
+    return value

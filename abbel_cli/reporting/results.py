@@ -1,0 +1,151 @@
+"""Evaluations, gathered by setting and step, and the rows and comparisons that they add up to."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import combinations
+from typing import Any
+
+from abbel_cli.reporting.digest import Digest
+from abbel_cli.reporting.grouping import grouped
+from abbel_cli.reporting.naming import evaluation_identity, labels
+from abbel_cli.reporting.pooling import Estimate, Seeded, paired, pooled
+from abbel_cli.reporting.sources import Evaluation, TaskKey
+
+Row = dict[str, Any]
+ALL_PAIRS_UP_TO = 10
+
+
+@dataclass
+class Replicate:
+    """One set of weights. Runs that share it, as they share step 0 without a warm start, count once."""
+
+    seed: Any
+    episodes: dict[TaskKey, Digest] = field(default_factory=dict)
+
+
+@dataclass
+class Point:
+    """One setting at one step."""
+
+    label: str
+    first: Evaluation
+    replicates: dict[Any, Replicate] = field(default_factory=dict)
+
+    def add(self, row: Evaluation) -> None:
+        seed = row.training.settings.get("seed") if row.training else row.cell.run
+        replicate = self.replicates.setdefault(row.settings.get("weights") or seed, Replicate(seed))
+        replicate.episodes = row.episodes | {task: one for task, one in replicate.episodes.items() if one.figures}
+
+    @property
+    def step(self) -> int | None:
+        return self.first.cell.step
+
+    @property
+    def episodes(self) -> Iterator[Digest]:
+        return (one for replicate in self.replicates.values() for one in replicate.episodes.values())
+
+    def estimate(self, value: Callable[[Digest], float | None]) -> Estimate | None:
+        """Of any figure of an episode. Errors, and episodes that have no such figure, are left out."""
+        return pooled(
+            [found for one in replicate.episodes.values() if one.figures and (found := value(one)) is not None]
+            for replicate in self.replicates.values()
+        )
+
+    def curve(self, name: str) -> dict[int, Estimate]:
+        """Each turn's mean covers the episodes that reached it."""
+        turns: dict[int, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+        for place, replicate in enumerate(self.replicates.values()):
+            for one in replicate.episodes.values():
+                for turn, value in one.curves.get(name, {}).items():
+                    turns[turn][place].append(value)
+        return {turn: estimate for turn in sorted(turns) if (estimate := pooled(turns[turn].values()))}
+
+    def scores(self, name: str) -> Seeded:
+        return [
+            (
+                replicate.seed,
+                {task: one.figures[name] for task, one in replicate.episodes.items() if name in one.figures},
+            )
+            for replicate in self.replicates.values()
+        ]
+
+    @cached_property
+    def figures(self) -> dict[str, Estimate]:
+        names = sorted({name for one in self.episodes for name in one.figures})
+        return {
+            name: estimate
+            for name in dict.fromkeys(["reward", "success", "peak_tokens", *names])
+            if (estimate := pooled(list(scores.values()) for _, scores in self.scores(name)))
+        }
+
+    def row(self) -> Row:
+        cell, episodes = self.first.cell, list(self.episodes)
+        row = {"setting": self.label, "env": cell.env, "model": cell.model, "mode": cell.mode, **cell.variant}
+        row |= {"step": cell.step, "seeds": len(self.replicates), "episodes": len(episodes)}
+        row["errors"] = sum(not one.figures for one in episodes)
+        for name, estimate in self.figures.items():
+            row |= {name: estimate.mean, f"{name}_sem": estimate.sem}
+        return row | self.first.baselines
+
+
+@dataclass
+class Arena:
+    """One variant of one environment: the tasks on which settings can be compared."""
+
+    env: str
+    variant: dict[str, Any]
+    settings: dict[str, dict[int | None, Point]] = field(default_factory=dict)
+    env_metrics: set[str] = field(default_factory=set)
+
+    @property
+    def title(self) -> str:
+        return ", ".join([self.env, *(f"{name}={value}" for name, value in self.variant.items())])
+
+    def points(self, label: str) -> list[Point]:
+        return sorted(self.settings[label].values(), key=lambda point: point.step or 0)
+
+    def last(self) -> list[Point]:
+        return [self.points(label)[-1] for label in self.settings]
+
+    def rows(self) -> list[Row]:
+        return [point.row() for label in self.settings for point in self.points(label)]
+
+    def comparisons(self) -> list[Row]:
+        """Each setting's last step against its step 0, then settings against each other."""
+        pairs = [(p, self.settings[p.label][0]) for p in self.last() if p.step and 0 in self.settings[p.label]]
+        names = list(self.settings)
+        rivals = combinations(names, 2) if len(names) <= ALL_PAIRS_UP_TO else ((names[0], n) for n in names[1:])
+        pairs += [self._level(later, earlier) for earlier, later in rivals]
+        return [self._compare(ours, theirs) for ours, theirs in pairs]
+
+    def _level(self, ours: str, theirs: str) -> tuple[Point, Point]:
+        """The last trained step that both have, so that neither has trained longer; or else the last of each."""
+        if shared := [step for step in self.settings[ours] if step and step in self.settings[theirs]]:
+            return self.settings[ours][max(shared)], self.settings[theirs][max(shared)]
+        return self.points(ours)[-1], self.points(theirs)[-1]
+
+    def _compare(self, ours: Point, theirs: Point) -> Row:
+        row = {"env": self.env, **self.variant, "setting": ours.label, "step": ours.step}
+        row |= {"against": theirs.label, "against_step": theirs.step, "tasks": 0}
+        for name in dict.fromkeys(["reward", "success", *sorted(self.env_metrics), "peak_tokens"]):
+            if difference := paired(ours.scores(name), theirs.scores(name)):
+                row |= {name: difference.mean, f"{name}_sem": difference.sem, "tasks": row["tasks"] or difference.tasks}
+        return row
+
+
+def gather(evaluations: Sequence[Evaluation]) -> list[Arena]:
+    """In the order in which the folders were named."""
+    with_mode = len({row.cell.mode for row in evaluations if not row.cell.run}) > 1
+    arenas: dict[tuple[str, str], Arena] = {}
+    for env, rows in grouped(evaluations, lambda row: row.cell.env).items():
+        identities = [evaluation_identity(row, with_mode) for row in rows]
+        named = labels(identities)
+        for row, identity in zip(rows, identities):
+            variant, label = row.cell.variant, named[identity.key]
+            arena = arenas.setdefault((env, json.dumps(variant, sort_keys=True)), Arena(env, variant))
+            arena.env_metrics |= row.env_metrics
+            arena.settings.setdefault(label, {}).setdefault(row.cell.step, Point(label, row)).add(row)
+    return list(arenas.values())

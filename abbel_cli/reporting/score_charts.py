@@ -1,0 +1,181 @@
+"""The figures of scores: over training, between settings, and against tokens."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from math import isfinite, sqrt
+
+from abbel_cli.reporting.charts import Chart, Panel, Series, Trail, chart, is_share, words
+from abbel_cli.reporting.grouping import grouped
+from abbel_cli.reporting.naming import labels, training_identity
+from abbel_cli.reporting.pooling import Estimate, pooled
+from abbel_cli.reporting.published import Published
+from abbel_cli.reporting.results import Arena, Point
+from abbel_cli.reporting.sources import Training
+
+MOST_ENV_METRICS = 6
+FEW_WINS = 10
+_SECTION = "Scores"
+_TRAINING = (
+    "reward",
+    "success",
+    "val_reward",
+    "belief_accuracy",
+    "grade",
+    "belief_tokens",
+    "kl",
+    "entropy",
+    "grad_norm",
+)
+
+
+def score_charts(arenas: Sequence[Arena], published: Published) -> Iterator[Chart]:
+    own = sorted({name for arena in arenas for name in arena.env_metrics}, key=lambda name: (len(name), name))
+    for name in dict.fromkeys(["success", *own[:MOST_ENV_METRICS], "reward", "belief_accuracy"]):
+        panels = [_by_step(arena, name, published) for arena in arenas]
+        yield chart(f"{name}_by_step", _SECTION, f"{words(name).capitalize()} by step", "On the test tasks.", panels)
+    bars = [_success_bars(arena.title, arena.last()) for arena in arenas]
+    yield chart("success", _SECTION, "Success", "Each setting at its last step.", [*bars, _all_games(arenas)])
+    caption = "The share of episodes won within this many valid actions, at the last step."
+    yield chart("success_by_attempt", _SECTION, "Success by attempt", caption, map(_by_attempt, arenas))
+    caption = f"Winners only, at the last step. A setting with {FEW_WINS} wins or fewer is hidden."
+    yield chart("steps_to_win", _SECTION, "Steps to win", caption, map(_steps_to_win, arenas))
+    envs = grouped(arenas, lambda arena: arena.env).values()
+    yield chart("score_by_variant", _SECTION, "Score by variant", "At the last step.", map(_by_variant, envs))
+    for name, cost, axis in (
+        ("score_by_peak_tokens", "peak_tokens", "peak tokens"),
+        ("score_by_memory", "peak_belief_tokens", "peak memory"),
+    ):
+        meaning = "largest call" if cost == "peak_tokens" else "longest belief, in tokens"
+        caption = f"Reward against an episode's {meaning}. A line joins one setting's variants, or else its steps."
+        yield chart(name, _SECTION, f"Score against {axis}", caption, (_trade_off(env, cost, axis) for env in envs))
+
+
+def _by_step(arena: Arena, name: str, published: Published) -> Panel | None:
+    series = []
+    for label in arena.settings:
+        ours = {point.step: point.figures[name] for point in arena.points(label) if name in point.figures}
+        theirs = {step: Estimate(value, 0) for step, value in published.curve(arena, label, name).items()}
+        series += [
+            Series(label, {step: ours[step] for step in ours if step is not None}),
+            Series(label, {0: ours[None]} if None in ours else {}, "level"),
+            Series(label, {step: theirs[step] for step in theirs if step is not None and ours}, "published"),
+        ]
+    if all(len(one.points) < 2 for one in series):
+        return None
+    chance = {point.first.baselines.get(f"random_{name}") for point in arena.last()}
+    if len(chance) == 1 and (level := chance.pop()) is not None:
+        series.append(Series("random play", {0: Estimate(level, 0)}, "level"))
+    return Panel(arena.title, "training step", words(name), series, share=is_share(name))
+
+
+def _success_bars(title: str, points: Sequence[Point]) -> Panel | None:
+    bars = {point.label: point.figures["success"] for point in points if point.figures}
+    return Panel(title, "success", "", bars=bars, share=True) if len(bars) > 1 else None
+
+
+def _all_games(arenas: Sequence[Arena]) -> Panel | None:
+    """Pools the episodes of the settings that played every game."""
+    if len({arena.env for arena in arenas}) < 2:
+        return None
+    bars = {}
+    for label, points in grouped((p for arena in arenas for p in arena.last()), lambda p: p.label).items():
+        seeds = defaultdict(list)
+        for point in points:
+            for seed, scores in point.scores("success"):
+                seeds[seed] += scores.values()
+        if len(points) == len(arenas) and (estimate := pooled(seeds.values())):
+            bars[label] = estimate
+    return Panel("all together", "success", "", bars=bars, share=True)
+
+
+def _by_attempt(arena: Arena) -> Panel | None:
+    most = int(max((one.figures.get("turns", 0) for point in arena.last() for one in point.episodes), default=0))
+    series = [Series(point.label, _won_within(point, most)) for point in arena.last() if point.figures]
+    if most < 2 or not any(one.points[most].mean for one in series):
+        return None
+    return Panel(arena.title, "attempts", "success", series, share=True)
+
+
+def _won_within(point: Point, most: int) -> dict[float, Estimate]:
+    """From counts, since a pass over the episodes for each attempt would be quadratic in a long game."""
+    shares, played = [], 0
+    for replicate in point.replicates.values():
+        if scored := [one.figures for one in replicate.episodes.values() if one.figures]:
+            wins, played = Counter(figures["turns"] for figures in scored if figures["success"]), len(scored)
+            shares.append([won / played for won in accumulate(wins[turn] for turn in range(most + 1))])
+    if len(shares) == 1:
+        return {turn: Estimate(p, sqrt(p * (1 - p) / max(played - 1, 1))) for turn, p in enumerate(shares[0]) if turn}
+    return {turn: mean for turn in range(1, most + 1) if (mean := pooled([share[turn]] for share in shares))}
+
+
+def _steps_to_win(arena: Arena) -> Panel | None:
+    points = [p for p in arena.last() if sum(one.figures.get("success", 0) for one in p.episodes) > FEW_WINS]
+    scaled = all(one.horizon for point in points for one in point.episodes if one.figures)
+    estimates = {
+        point.label: point.estimate(
+            lambda one: one.figures["turns"] / (one.horizon if scaled else 1) if one.figures["success"] else None
+        )
+        for point in points
+    }
+    bars = {label: estimate for label, estimate in estimates.items() if estimate}
+    axis = "winning step ÷ horizon" if scaled else "winning step"
+    return Panel(arena.title, axis, "", bars=bars, share=scaled) if len(arena.settings) > 1 else None
+
+
+def _across(arenas: Sequence[Arena]) -> dict[str, list[Point]]:
+    return grouped((point for arena in arenas for point in arena.last() if point.figures), lambda point: point.label)
+
+
+def _by_variant(arenas: Sequence[Arena]) -> Panel | None:
+    """For an environment whose variants differ in one number."""
+    names = {name for arena in arenas for name in arena.variant}
+    name = min(names, default="")
+    if len(names) != 1 or len(arenas) < 2 or not all(isinstance(a.variant.get(name), int | float) for a in arenas):
+        return None
+    series = [
+        Series(label, {point.first.cell.variant[name]: point.figures["reward"] for point in points})
+        for label, points in _across(arenas).items()
+    ]
+    return Panel(arenas[0].env, words(name), "reward", series)
+
+
+def _trade_off(arenas: Sequence[Arena], cost: str, axis: str) -> Panel | None:
+    varied = len(arenas) > 1
+    paths = _across(arenas) if varied else {label: arenas[0].points(label) for label in arenas[0].settings}
+    trails = []
+    for label, points in paths.items():
+        points = [point for point in points if cost in point.figures]
+        marks = [
+            (p.figures[cost], p.figures["reward"], _mark(p, varied, p is points[0], p is points[-1])) for p in points
+        ]
+        trails += [Trail(label, marks)] if marks else []
+    several = sum(len(trail.marks) for trail in trails) > 1
+    return Panel(arenas[0].env, axis, "reward", trails=trails) if several else None
+
+
+def _mark(point: Point, varied: bool, first: bool, last: bool) -> str:
+    if varied:
+        return ", ".join(map(str, point.first.cell.variant.values()))
+    return f"step {point.step}" if point.step is not None and (first or last) else ""
+
+
+def training_chart(runs: Sequence[Training]) -> Chart:
+    runs = [run for run in runs if run.metrics]
+    identities = [training_identity(run) for run in runs]
+    named = labels(identities)
+    settings = grouped(zip(runs, identities), lambda pair: named[pair[1].key])
+    panels = []
+    for name in _TRAINING:
+        series = [Series(label, _over_seeds([run for run, _ in pairs], name)) for label, pairs in settings.items()]
+        if any(len(one.points) > 1 for one in series):
+            panels.append(Panel(words(name), "training step", "", series, share=is_share(name)))
+    return chart("training", "Training", "Training", "On the training tasks. Bands need several seeds.", panels)
+
+
+def _over_seeds(runs: Sequence[Training], name: str) -> dict[float, Estimate]:
+    steps = defaultdict(list)
+    for line in (line for run in runs for line in run.metrics):
+        if isinstance(value := line.get(name), int | float) and isfinite(value):
+            steps[line["step"]].append([value])
+    return {step: estimate for step, seeds in steps.items() if (estimate := pooled(seeds))}

@@ -1,0 +1,83 @@
+"""Rows as tables: for people to read, and as CSV."""
+
+import csv
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from abbel_cli.reporting.charts import is_share, words
+from abbel_cli.reporting.grouping import grouped
+from abbel_cli.reporting.results import Row
+
+_LEFT_TO_THE_FILES = ("turns", "peak_working_tokens", "prompt_tokens", "reply_tokens", "peak_belief_tokens")
+_ALWAYS_A_COLUMN = ("setting", "step", "against", "against_step", "errors")
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+@dataclass(frozen=True)
+class Text:
+    value: str
+    error: str = ""
+    clear: bool = False
+    """A difference of more than two standard errors."""
+
+
+@dataclass(frozen=True)
+class Sheet:
+    title: str
+    """What all its rows share."""
+    columns: dict[str, bool]
+    """Each heading, and whether numbers stand under it."""
+    rows: list[list[Text]]
+
+
+def sheets(rows: Sequence[Row], differences: bool = False) -> list[Sheet]:
+    """One for each environment, since each has figures of its own."""
+    return [_sheet(group, differences) for group in grouped(rows, lambda row: row["env"]).values()]
+
+
+def _names(rows: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row))
+
+
+def _sheet(rows: Sequence[Row], differences: bool) -> Sheet:
+    every = _names(rows)
+    names = [name for name in every if not name.endswith("_sem") and name not in _LEFT_TO_THE_FILES]
+    names = [
+        name for name in names if any(row.get(name) not in (None, 0 if name == "errors" else None) for row in rows)
+    ]
+    facts = [n for n in names if n not in _ALWAYS_A_COLUMN and f"{n}_sem" not in every and "published_" not in n]
+    shared = [name for name in facts if all(row.get(name) == rows[0].get(name) for row in rows)]
+    columns = [name for name in names if name not in (*shared, "model", "mode")]
+    for name in [name for name in columns if name.startswith("published_")]:
+        columns.remove(name)
+        beside = name.removeprefix("published_")
+        columns.insert(columns.index(beside) + 1 if beside in columns else len(columns), name)
+    return Sheet(
+        ", ".join(f"{words(name)} {_text(rows[0], name, False).value}" for name in shared),
+        {words(name): not any(isinstance(row.get(name), str) for row in rows) for name in columns},
+        [[_text(row, name, differences) for name in columns] for row in rows],
+    )
+
+
+def _text(row: Row, name: str, difference: bool) -> Text:
+    value, error = row.get(name), row.get(f"{name}_sem")
+    if not isinstance(value, float):
+        return Text("" if value is None else str(value))
+    form = ".1%" if is_share(name) else ".1f" if name.endswith("tokens") else ".3f"
+    if error is None:
+        return Text(format(value, form if is_share(name) else "g"))
+    clear = difference and abs(value) > 2 * error > 0
+    return Text(format(value, f"+{form}" if difference else form), f"± {error:{form}}", clear)
+
+
+def as_csv(rows: Sequence[Row]) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe. Numbers stay as they are."""
+    names, text = _names(rows), io.StringIO()
+    lines = [names, *([row.get(name) for name in names] for row in rows)]
+    csv.writer(text).writerows([_inert(cell) for cell in line] for line in lines)
+    return text.getvalue()
+
+
+def _inert(cell: object) -> object:
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_STARTS) else cell

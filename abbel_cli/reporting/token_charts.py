@@ -1,0 +1,74 @@
+"""The figures of tokens, turn by turn, at each setting's last step."""
+
+from collections.abc import Iterator, Sequence
+
+from abbel_cli.reporting.charts import Chart, Panel, Series, chart
+from abbel_cli.reporting.grouping import grouped
+from abbel_cli.reporting.results import Arena, Point, Replicate
+
+_SECTION = "Tokens by turn"
+_BELIEF_ALONE = ("abbel", "mem1")
+_CURVES = {
+    "context": ("Context tokens", "The turn's longest prompt."),
+    "belief": ("Belief tokens", "The belief written after the turn."),
+    "memory": ("Peak memory", "The turn's larger call: context, reasoning and reply, without instructions and task."),
+    "total": ("Total tokens", "As peak memory, but summed over the turn's calls."),
+    "reasoning": ("Reasoning tokens", "Summed over the turn's calls."),
+    "action_reasoning": ("Reasoning tokens of actions", "In the action call."),
+    "belief_reasoning": ("Reasoning tokens of beliefs", "In the belief call."),
+}
+
+
+def token_charts(arenas: Sequence[Arena]) -> Iterator[Chart]:
+    charts = {
+        name: chart(f"{name}_by_turn", _SECTION, title, caption, (_by_turn(arena, name) for arena in arenas))
+        for name, (title, caption) in _CURVES.items()
+    }
+    if not charts["belief_reasoning"].panels:
+        del charts["action_reasoning"]  # It would repeat the sum.
+    yield from charts.values()
+    panels = [_against_history(arena) for arena in arenas]
+    if len({arena.env for arena, panel in zip(arenas, panels) if panel}) > 1:
+        panels.append(_ratios(arenas))
+    caption = "For settings that act from the belief alone. The history's tokens are estimated from its characters."
+    yield chart("belief_against_history", _SECTION, "Belief against history", caption, panels)
+
+
+def _series(point: Point, name: str) -> Series:
+    return Series(point.label, dict(point.curve(name).items()))
+
+
+def _by_turn(arena: Arena, name: str) -> Panel | None:
+    series = [_series(point, name) for point in arena.last()]
+    series = [one for one in series if any(estimate.mean for estimate in one.points.values())]
+    if all(len(one.points) < 2 for one in series):
+        return None
+    return Panel(arena.title, "turn", "tokens", series, from_zero=True)
+
+
+def _believers(arena: Arena) -> list[Point]:
+    return [point for point in arena.last() if point.first.cell.mode in _BELIEF_ALONE]
+
+
+def _against_history(arena: Arena) -> Panel | None:
+    if not (points := _believers(arena)):
+        return None
+    history = Series("history", _series(_merged("history", points), "history").points, "reference")
+    series = [*(_series(point, "belief") for point in points), history]
+    return Panel(arena.title, "turn", "tokens", series, from_zero=True) if len(history.points) > 1 else None
+
+
+def _ratios(arenas: Sequence[Arena]) -> Panel:
+    settings = grouped((point for arena in arenas for point in _believers(arena)), lambda point: point.label)
+    series = [_series(_merged(label, points), "belief_ratio") for label, points in settings.items()]
+    return Panel("all together", "turn", "belief ÷ history", series, from_zero=True)
+
+
+def _merged(label: str, points: Sequence[Point]) -> Point:
+    """The episodes of several points as one, still told apart by seed."""
+    merged = Point(label, points[0].first)
+    for replicate in (replicate for point in points for replicate in point.replicates.values()):
+        episodes = merged.replicates.setdefault(replicate.seed, Replicate(replicate.seed)).episodes
+        for one in replicate.episodes.values():
+            episodes[0, len(episodes), b""] = one
+    return merged

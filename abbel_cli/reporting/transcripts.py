@@ -1,0 +1,82 @@
+"""Episodes for the page's browser, compressed in small packs that the page opens one at a time."""
+
+import base64
+import json
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from abbel_cli.agent.records import Episode
+
+PACK_EPISODES = 32
+_TASK_CHARACTERS = 80
+
+
+@dataclass(frozen=True)
+class Pack:
+    entries: list[list[Any]]
+    """What the list shows of each episode: index, outcome, reward, turns and the start of its task."""
+    data: str
+    """The transcripts: JSON, deflated, in base64."""
+
+
+@dataclass
+class Shelf:
+    """The transcripts of one summary row, or of one training step."""
+
+    source: str
+    step: int | None
+    training: bool = False
+    count: int = 0
+    _packs: list[Pack] = field(default_factory=list)
+    _waiting: list[tuple[list[Any], dict[str, Any]]] = field(default_factory=list)
+
+    def add(self, episode: Episode) -> None:
+        self.count += 1
+        self._waiting.append((_entry(episode), _transcript(episode)))
+        if len(self._waiting) == PACK_EPISODES:
+            self.packs()
+
+    def packs(self) -> list[Pack]:
+        if self._waiting:
+            text = json.dumps([transcript for _, transcript in self._waiting], separators=(",", ":"))
+            data = base64.b64encode(zlib.compress(text.encode())).decode()
+            self._packs.append(Pack([entry for entry, _ in self._waiting], data))
+            self._waiting = []
+        return self._packs
+
+
+def fitting(shelves: Iterable[Shelf], budget: float) -> list[tuple[Shelf, Pack]]:
+    """The packs that fit in `budget` bytes: evaluations before training, and a share of every shelf before more."""
+    packs = [(shelf, place, pack) for shelf in shelves for place, pack in enumerate(shelf.packs())]
+    kept = set()
+    for shelf, _, pack in sorted(packs, key=lambda one: (one[0].training, one[1], -(one[0].step or 0))):
+        budget -= len(pack.data) + len(json.dumps(pack.entries))
+        if budget >= 0:
+            kept.add((id(shelf), id(pack)))
+    return [(shelf, pack) for shelf, _, pack in packs if (id(shelf), id(pack)) in kept]
+
+
+def _entry(episode: Episode) -> list[Any]:
+    outcome = "error" if episode.failed else "success" if episode.success else "failure"
+    task = " · ".join(_text(value) for value in episode.task.values())[:_TASK_CHARACTERS]
+    return [episode.index, outcome, episode.reward, len(episode.turns), task]
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _transcript(episode: Episode) -> dict[str, Any]:
+    slips = {call.turn: call.reply for call in episode.calls if call.kind == "action" and not call.parsed}
+    facts = {"end": episode.end, "error": episode.error, "mode": episode.mode, **episode.metrics}
+    facts |= {"peak tokens": episode.peak_tokens, "advantage": episode.advantage}
+    return {
+        "task": [[name, _text(value)] for name, value in episode.task.items()],
+        "facts": [[name, value] for name, value in facts.items() if value is not None],
+        "turns": [
+            turn.model_dump(exclude_defaults=True) | ({"reply": slips[number]} if number in slips else {})
+            for number, turn in enumerate(episode.turns)
+        ],
+    }

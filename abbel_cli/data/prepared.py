@@ -56,6 +56,19 @@ def preparing(out: Path, kind: str) -> Iterator[Draft]:
             files.remove(draft.folder)
 
 
+@contextmanager
+def resuming(out: Path, kind: str) -> Iterator[Draft]:
+    """Like `preparing` for files too large to make twice: they are written in place, and outlive a failure."""
+    with files.claimed(out, MANIFEST):
+        if (out / MANIFEST).exists():
+            _manifest(out, kind)
+        manifest = {"kind": kind, "format": FORMAT, "files": []}
+        files.write_text(out / MANIFEST, json.dumps({**manifest, "unfinished": True}))
+        yield (draft := Draft(out))
+        names = sorted(path.name for path in out.iterdir() if not path.name.startswith(".") and path.name != MANIFEST)
+        files.write_text(out / MANIFEST, json.dumps({**draft.facts, **manifest, "files": names}, indent=2) + "\n")
+
+
 def open_prepared(folder: Path, kind: str) -> dict[str, Any]:
     """The manifest of a finished folder of this kind: its facts, `kind`, `format` and `files`."""
     manifest = _manifest(folder, kind)

@@ -1,0 +1,1 @@
+"""Passage search: indexes, the server and its client."""

@@ -1,0 +1,131 @@
+"""From settings to an index that can be searched: found, or built, and checked against its corpus."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from abbel_cli import files
+from abbel_cli.data.cache import one_at_a_time
+from abbel_cli.errors import UserError, first_line, require
+from abbel_cli.progress import Progress
+from abbel_cli.retrieval.base import Index, memory_note
+from abbel_cli.retrieval.corpus import Corpus
+from abbel_cli.retrieval.settings import DEFAULT_ENCODER, IndexSettings
+from abbel_cli.seeds import derive_seed
+
+if TYPE_CHECKING:
+    from abbel_cli.retrieval.encoder import Encoder
+
+FORMAT = 1
+MANIFEST = "index.json"
+
+
+@dataclass
+class StoredIndex:
+    """An index on disk. Finding one that is already built imports neither torch nor FAISS."""
+
+    path: Path
+    kind: Literal["bm25", "dense", "lucene"]
+    corpus: Corpus | None
+    settings: IndexSettings
+    encoder_name: str
+
+    @cached_property
+    def encoder(self) -> "Encoder":
+        require("faiss", "faiss-cpu")
+        from abbel_cli.retrieval.encoder import Encoder
+
+        return Encoder(self.encoder_name)
+
+    def load(self, progress: Progress) -> Index:
+        parts = list(self.path.iterdir()) if self.path.is_dir() else [self.path]
+        progress.note(memory_note(sum(part.stat().st_size for part in parts)))
+        progress.begin("Loading the index")
+        if self.kind == "lucene":
+            from abbel_cli.retrieval.lucene import LuceneIndex
+
+            return LuceneIndex(self.path, self.corpus)
+        assert self.corpus
+        try:
+            if self.kind == "bm25":
+                from abbel_cli.retrieval.bm25 import Bm25Index
+
+                return Bm25Index(self.path, self.corpus)
+            encoder = self.encoder
+            from abbel_cli.retrieval.dense import DenseIndex
+
+            return DenseIndex(self.path, self.corpus, encoder, self.settings.nprobe)
+        except (FileNotFoundError, ValueError, EOFError) as error:
+            raise UserError(f"The index {self.path} is damaged ({first_line(error)}); delete it to rebuild.") from None
+
+    def build(self, corpus: Corpus, progress: Progress) -> None:
+        manifest = {"format": FORMAT, "method": self.kind, "passages": len(corpus), "corpus": corpus.digest}
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with files.published(self.path) as draft:
+            draft.mkdir()
+            if self.kind == "bm25":
+                from abbel_cli.retrieval import bm25
+
+                bm25.build(corpus, draft, progress)
+            else:
+                encoder, compression = self.encoder, self.settings.compression or "flat"
+                from abbel_cli.retrieval import dense
+
+                dense.build(corpus, draft, encoder, compression, progress)
+                manifest |= {"encoder": self.encoder_name, "compression": compression}
+            (draft / MANIFEST).write_text(json.dumps(manifest, indent=2))
+
+
+def find_or_build(settings: IndexSettings, progress: Progress) -> StoredIndex:
+    """An index in the cache follows its corpus. One that the user named is never replaced, only refused."""
+    named, encoder = settings.index, settings.encoder or DEFAULT_ENCODER
+    method = settings.method or ("dense" if settings.encoder or settings.compression else None)
+    if named and any(named.glob("segments_*")):
+        _expect(named, "method", "bm25", method)
+        return StoredIndex(named, "lucene", settings.corpus and Corpus(settings.corpus, progress), settings, encoder)
+    if settings.corpus is None:
+        raise UserError("Say which passages to search with --corpus; `abbel prepare-data` can write them.")
+    corpus = Corpus(settings.corpus, progress)
+    if named and named.is_file():
+        _expect(named, "method", "dense", method)
+        if settings.compression:
+            raise UserError(f"{named} is already built; drop --compression, or name a new folder as --index.")
+        return StoredIndex(named, "dense", corpus, settings, encoder)
+    if named and not named.exists() and named.suffix in (".index", ".faiss"):
+        raise UserError(f"There is no FAISS file {named}; check the path, or name a folder to build an index in.")
+    cached = f"dense-{settings.compression or 'flat'}-{derive_seed(encoder):016x}" if method == "dense" else "bm25"
+    stored = StoredIndex(named or corpus.cache / cached, method or "bm25", corpus, settings, encoder)
+    path = stored.path
+    with one_at_a_time(path):
+        if not named and path.exists() and _manifest(path)["corpus"] != corpus.digest:
+            files.remove(path)
+        if not path.exists() or not any(path.iterdir()):
+            stored.build(corpus, progress)
+    manifest = _manifest(path)
+    _expect(path, "method", manifest["method"], method)
+    _expect(path, "compression", manifest.get("compression"), settings.compression)
+    if manifest["corpus"] != corpus.digest:
+        raise UserError(
+            f"The index {path} was built from other passages than {corpus.path} now holds; "
+            "pass its own corpus, or name a new folder as --index."
+        )
+    stored.kind, stored.encoder_name = manifest["method"], settings.encoder or manifest.get("encoder", encoder)
+    return stored
+
+
+def _manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        version, _, _ = manifest["format"], manifest["method"], manifest["corpus"]
+    except (OSError, ValueError, KeyError, TypeError):
+        raise UserError(f"{folder} holds other files than an index; name a new or empty folder as --index.") from None
+    if version != FORMAT:
+        raise UserError(f"The index {folder} has format {version} and this abbel reads {FORMAT}; delete it to rebuild.")
+    return manifest
+
+
+def _expect(path: Path, setting: str, found: str | None, wanted: str | None) -> None:
+    if wanted and found != wanted:
+        raise UserError(f"The {setting} of the index {path} is {found}, not {wanted}; name another --index.")

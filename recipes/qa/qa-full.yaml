@@ -1,0 +1,4 @@
+# Full context.
+extends: qa-abbel
+mode: full
+max_prompt_tokens: 16384

@@ -1,0 +1,3 @@
+# MEM1, trained alike.
+extends: qa-abbel
+mode: mem1

@@ -1,0 +1,19 @@
+# The whole QA pipeline at a size for a laptop's CPU. It shows that the parts work; it is too short to learn much.
+env: qa
+objectives: 2
+max_turns: 3
+topk: 1
+
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+lora_rank: 8
+warm_start_steps: 12
+warm_start_episodes: 1
+warm_start_lr: 0.003
+steps: 2
+tasks_per_step: 2
+max_reply_tokens: 40
+max_observation_tokens: 128
+
+test:
+  objectives: [1, 2]
+  episodes: 4

@@ -48,9 +48,9 @@ async def measure(tasks: list[Task]) -> dict[str, object]:
     scorer = Scorer()
     await scorer.sandbox.check()
     uncached, cached = await timed_pass(scorer, tasks), await timed_pass(scorer, tasks)
-    endless = asyncio.create_task(gather(scorer.score(tasks[0], ENDLESS) for _ in range(2)))
+    endless = [asyncio.create_task(scorer.score(tasks[0], ENDLESS)) for _ in range(2)]
     beside = await timed_pass(scorer, tasks[:100])
-    await cancel([endless])
+    await cancel(endless)
     passes = {"uncached": uncached, "cached": cached, "beside_two_endless_loops": beside}
     cores = len(os.sched_getaffinity(0))
     return {"submissions": len(tasks), "cores": cores, **passes, "submissions_per_second": cached["per_second"]}

@@ -97,7 +97,7 @@ def _task(where: str, row: dict[str, Any]) -> Task:
             raise UserError(
                 f"{where} has no text in {name}; a task needs problem_description, ground_truth and test_cases."
             )
-        task[name] = text
+        task[name] = text.strip() if name == "problem_description" else text
     return {**task, "test_cases": _tests(where, row.get("test_cases"))}
 
 

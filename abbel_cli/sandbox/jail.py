@@ -11,6 +11,7 @@ from pathlib import Path
 from abbel_cli.errors import UserError
 
 SCRATCH = "/tmp"
+_HOME = "/tmp/sandbox"  # Empty even where Python itself is installed under /tmp.
 HOW_TO_GET = (
     "install bubblewrap 0.7 or newer (`apt install bubblewrap`, or `conda install -c conda-forge bubblewrap`) "
     "on a Linux machine that allows user namespaces, as docs/sandbox.md explains"
@@ -48,7 +49,7 @@ def command(limits: Limits, cpu_seconds: float, filter_fd: int, info_fd: int) ->
     # Libraries only. The rest of /usr, or of a conda folder, may hold the user's projects and tokens.
     shown = dict.fromkeys([*_SYSTEM, str(base / "lib"), str(base / sys.platlibdir), python, *packages])
     variables = {
-        "HOME": SCRATCH,
+        "HOME": _HOME,
         "LD_LIBRARY_PATH": str(base / "lib"),  # Without /proc, an interpreter cannot find libraries beside itself.
         "PYTHONHASHSEED": "0",  # So that list(set(words)) has one order in every process.
         "PYTHONUTF8": "1",
@@ -58,7 +59,7 @@ def command(limits: Limits, cpu_seconds: float, filter_fd: int, info_fd: int) ->
         *(bwrap, "--unshare-all", "--unshare-user", "--uid", "65534", "--gid", "65534", "--cap-drop", "ALL"),
         *("--as-pid-1", "--die-with-parent", "--new-session", "--hostname", "sandbox"),
         *("--seccomp", str(filter_fd), "--info-fd", str(info_fd)),
-        *("--size", str(int(limits.disk_mib * _MIB)), "--tmpfs", SCRATCH, "--chdir", SCRATCH),
+        *("--size", str(int(limits.disk_mib * _MIB)), "--tmpfs", SCRATCH, "--dir", _HOME, "--chdir", _HOME),
         *(word for path in shown for word in ("--ro-bind-try", path, path)),
         *("--ro-bind", str(Path(__file__).with_name("worker.py")), "/worker.py"),
         *("--dev-bind", "/dev/null", "/dev/null", "--remount-ro", "/"),

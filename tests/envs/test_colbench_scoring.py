@@ -152,3 +152,35 @@ def test_real_references_score_1():
     scorer = Scorer()
     verdicts = asyncio.run(gather(scorer.score(task, task["ground_truth"]) for task in tasks))
     assert {task["row"]: verdict.cause for task, verdict in zip(tasks, verdicts) if verdict.cause} == {}
+
+
+PLAIN_SCORER = """
+def passes(reference, submission, test):
+    try:
+        values = []
+        for source in (reference, submission):
+            exec(source, names := {})
+            values.append(eval(test, names))
+        return values[0] is not None and bool(values[0] == values[1])
+    except Exception:
+        return False
+"""
+
+
+@needs_real_tasks
+def test_slightly_wrong_code_scores_as_it_does_under_a_plain_comparison(every=25):
+    """The plain scorer runs both programs in one sandbox, and compares the objects themselves."""
+    scorer = Scorer()
+
+    async def both(record):
+        reference = record["ground_truth"]
+        changed = reference.replace(" > ", " >= ").replace(" == ", " != ", 1).replace(" * ", " * 1.0 * 0.1 * 10 * ", 1)
+        calls = [f"passes({reference!r}, {changed!r}, {test!r})" for test in record["test_cases"].values()]
+        plain = [bool(outcome.value) for outcome in await scorer.sandbox.evaluate(PLAIN_SCORER, calls)]
+        ours = [fault is None for fault in (await scorer.score(record, changed)).faults.values()]
+        assert ours == plain, record["row"]
+        return sum(ours)
+
+    tasks = [record for record in read_tasks(REAL_TASKS)[::every] if "import random" not in record["ground_truth"]]
+    passed = asyncio.run(gather(map(both, tasks)))
+    assert len(set(passed)) > 4

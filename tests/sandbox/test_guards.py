@@ -25,7 +25,8 @@ def run(code, **limits):
 
 
 def jails(parent=None):
-    return [child for child in psutil.Process(parent).children(recursive=True) if child.name() == "bwrap"]
+    found = psutil.process_iter(["name", "ppid"])
+    return [process for process in found if process.info == {"name": "bwrap", "ppid": parent or os.getpid()}]
 
 
 def wait_until(condition):

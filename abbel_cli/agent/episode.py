@@ -97,14 +97,14 @@ class Play:
         return episode
 
     async def _turns(self) -> End:
-        game, turns = self.game, self.episode.turns
+        game = self.game
         await game.open()
         self.episode.max_turns = game.max_turns
         self.memory = MODES[self.settings.mode](Brief(game.instructions, game.task, game.action_format), self.settings)
         self.max_calls = self.settings.call_limit(game.max_turns, training=self.split == "train")
         try:
             while not (await self._act()).done:
-                if sum(turn.valid for turn in turns) >= game.max_turns:
+                if game.turns_used >= game.max_turns:
                     return "out_of_turns"
                 if self.memory.belief_due:
                     await self._believe()
@@ -130,6 +130,7 @@ class Play:
         truth = self.posterior.text if self.posterior else None
         turn = Turn(action=text, tag=tag, observation=observation, valid=seen.valid, truth=truth)
         self.episode.turns.append(turn)
+        self.game.turns_used += seen.valid or self.game.invalid_spends_turn
         self.memory.record(call.reply, text or "(none)", observation)
         self.observer.on_turn(turn)
         if not call.parsed and self.settings.on_slip == "end":

@@ -53,6 +53,10 @@ class Game(ABC):
     """The tags that mark an action. If a reply has several, the earliest here wins."""
     action_format: str = "Put your action inside <action></action>."
     max_turns: int = 10
+    invalid_spends_turn: bool = False
+    """True makes a broken rule, or a reply without an action, cost a turn too."""
+    turns_used: int = 0
+    """Kept up to date by the loop."""
     reference: str | None = None
     """The hidden text that the agent is trying to learn, for `--reconstruct reference`."""
 

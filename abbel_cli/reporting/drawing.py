@@ -42,6 +42,7 @@ _THEME: dict[Any, Any] = {
     **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.labelcolor", "ytick.labelcolor"), _INK),
     **dict.fromkeys(("axes.edgecolor", "xtick.color", "ytick.color"), "#b9c0cb"),
     **dict.fromkeys(("axes.spines.top", "axes.spines.right", "legend.frameon"), False),
+    **dict.fromkeys(("figure.constrained_layout.w_pad", "figure.constrained_layout.h_pad"), 0.08),
     "axes.grid": True,
     "axes.axisbelow": True,
     "axes.titlesize": 10,
@@ -90,13 +91,15 @@ def draw(chart: Chart, looks: dict[str, Look], files: Sequence[Path]) -> None:
 def _figure(chart: Chart, looks: dict[str, Look]) -> Figure:
     count = len(chart.panels)
     columns = 2 if count == 4 else min(count, 3)
-    rows, bars = ceil(count / columns), list(dict.fromkeys(label for panel in chart.panels for label in panel.bars))
+    rows = ceil(count / columns)
+    bars = [label for label in looks if any(label in panel.bars for panel in chart.panels)]
     legend = {name: handle for panel in chart.panels for name, handle in _legend(panel, looks).items()}
     width = {1: 5.8, 2: 9.6, 3: 11.8}[columns]
     across = max(1, min(len(legend), int(width / (0.75 + 0.075 * max(map(len, legend), default=0)))))
-    height = rows * (max(1.5, 0.8 + 0.26 * len(bars)) if bars else 3.1 if count == 1 else 2.6)
-    figure = Figure(figsize=(width, height + 0.4 + 0.21 * ceil(len(legend) / across)), layout="constrained")
-    figure.suptitle(chart.title, x=0.012, ha="left", fontsize=12, fontweight="bold")
+    legend_rows = ceil(len(legend) / across)
+    height = rows * (0.9 + (0.42 if count == 1 else 0.26) * len(bars) if bars else 3.1 if count == 1 else 2.6)
+    figure = Figure(figsize=(width, height + 0.5 + 0.21 * legend_rows), layout="constrained")
+    figure.suptitle(_plain(chart.title), x=0.012, ha="left", fontsize=12, fontweight="bold")
     for place, panel in enumerate(chart.panels):
         axes = figure.add_subplot(rows, columns, place + 1)
         axes.set(title=_plain(panel.title), xlabel=_plain(panel.x), ylabel=_plain(panel.y))
@@ -105,7 +108,10 @@ def _figure(chart: Chart, looks: dict[str, Look]) -> Figure:
         else:
             _lines(axes, panel, looks)
     if legend:
-        figure.legend(legend.values(), legend, loc="outside lower center", ncols=across, handlelength=2.6)
+        order = {_plain(label): place for place, label in enumerate(looks)}
+        names = sorted(legend, key=lambda name: order.get(name, len(order)))
+        across = ceil(len(names) / legend_rows)
+        figure.legend([legend[n] for n in names], names, loc="outside lower center", ncols=across, handlelength=2.6)
     return figure
 
 

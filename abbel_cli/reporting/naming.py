@@ -52,6 +52,8 @@ def evaluation_identity(row: Evaluation, with_mode: bool) -> Identity:
         return Identity({**tested, "run": name}, name)
     model = Path(row.cell.model)
     name = f"{model.parent.parent.name}/{model.name}" if model.parent.name == "checkpoints" else model.name
+    if row.in_run:  # Such as RUN/eval/untrained.
+        name = row.folder.name
     return Identity({**tested, "model": row.cell.model}, f"{name}, {row.cell.mode}" if with_mode else name)
 
 

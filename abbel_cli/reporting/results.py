@@ -116,7 +116,7 @@ class Arena:
     def comparisons(self) -> list[Row]:
         """Each setting's last step against its step 0, then settings against each other."""
         pairs = [(p, self.settings[p.label][0]) for p in self.last() if p.step and 0 in self.settings[p.label]]
-        names = list(self.settings)
+        names = sorted(self.settings, key=lambda label: None not in self.settings[label])  # Plain models first.
         rivals = combinations(names, 2) if len(names) <= ALL_PAIRS_UP_TO else ((names[0], n) for n in names[1:])
         pairs += [self._level(later, earlier) for earlier, later in rivals]
         return [self._compare(ours, theirs) for ours, theirs in pairs]

@@ -42,13 +42,13 @@ def score_charts(arenas: Sequence[Arena], published: Published) -> Iterator[Char
     yield chart("steps_to_win", _SECTION, "Steps to win", caption, map(_steps_to_win, arenas))
     envs = grouped(arenas, lambda arena: arena.env).values()
     yield chart("score_by_variant", _SECTION, "Score by variant", "At the last step.", map(_by_variant, envs))
+    caption = "Each episode's peak, averaged. A line joins one setting's variants, or else its steps."
     for name, cost, axis in (
-        ("score_by_peak_tokens", "peak_tokens", "peak tokens"),
-        ("score_by_memory", "peak_belief_tokens", "peak memory"),
+        ("peak_tokens", "peak_tokens", "tokens of the largest call"),
+        ("memory", "peak_belief_tokens", "tokens of the longest belief"),
     ):
-        meaning = "largest call" if cost == "peak_tokens" else "longest belief, in tokens"
-        caption = f"Reward against an episode's {meaning}. A line joins one setting's variants, or else its steps."
-        yield chart(name, _SECTION, f"Score against {axis}", caption, (_trade_off(env, cost, axis) for env in envs))
+        panels = [_trade_off(env, cost, axis) for env in envs]
+        yield chart(f"score_by_{name}", _SECTION, f"Score against {words(name)}", caption, panels)
 
 
 def _by_step(arena: Arena, name: str, published: Published) -> Panel | None:

@@ -40,6 +40,10 @@ class Evaluation:
     env_metrics: set[str] = field(default_factory=set)
     episodes: dict[TaskKey, Digest] = field(default_factory=dict)
 
+    @property
+    def in_run(self) -> bool:
+        return _holder(self.folder) is not None
+
 
 class Sources:
     """All that some folders hold. What cannot be read is named in `problems`, and the rest is kept."""

@@ -30,32 +30,37 @@ class Shelf:
     training: bool = False
     count: int = 0
     _packs: list[Pack] = field(default_factory=list)
-    _waiting: list[tuple[list[Any], dict[str, Any]]] = field(default_factory=list)
+    _waiting: dict[int, list[tuple[list[Any], dict[str, Any]]]] = field(default_factory=dict)
 
     def add(self, episode: Episode) -> None:
+        """Packs go by task index. Episodes are stored as they end, so packing them in turn would favour short ones."""
         self.count += 1
-        self._waiting.append((_entry(episode), _transcript(episode)))
-        if len(self._waiting) == PACK_EPISODES:
-            self.packs()
+        waiting = self._waiting.setdefault(block := episode.index // PACK_EPISODES, [])
+        waiting.append((_entry(episode), _transcript(episode)))
+        if len(waiting) == PACK_EPISODES:
+            self._pack(block)
 
     def packs(self) -> list[Pack]:
-        if self._waiting:
-            text = json.dumps([transcript for _, transcript in self._waiting], separators=(",", ":"))
-            data = base64.b64encode(zlib.compress(text.encode())).decode()
-            self._packs.append(Pack([entry for entry, _ in self._waiting], data))
-            self._waiting = []
-        return self._packs
+        """In task order. Whatever still waits is packed first."""
+        for block in list(self._waiting):
+            self._pack(block)
+        return sorted(self._packs, key=lambda pack: pack.entries[0][0])
+
+    def _pack(self, block: int) -> None:
+        entries, transcripts = zip(*sorted(self._waiting.pop(block), key=lambda pair: pair[0][0]))
+        text = json.dumps(transcripts, separators=(",", ":"))
+        self._packs.append(Pack(list(entries), base64.b64encode(zlib.compress(text.encode())).decode()))
 
 
 def fitting(shelves: Iterable[Shelf], budget: float) -> list[tuple[Shelf, Pack]]:
     """The packs that fit in `budget` bytes: evaluations before training, and a share of every shelf before more."""
     packs = [(shelf, place, pack) for shelf in shelves for place, pack in enumerate(shelf.packs())]
     kept = set()
-    for shelf, _, pack in sorted(packs, key=lambda one: (one[0].training, one[1], -(one[0].step or 0))):
+    for _, _, pack in sorted(packs, key=lambda one: (one[0].training, one[1], -(one[0].step or 0))):
         budget -= len(pack.data) + len(json.dumps(pack.entries))
         if budget >= 0:
-            kept.add((id(shelf), id(pack)))
-    return [(shelf, pack) for shelf, _, pack in packs if (id(shelf), id(pack)) in kept]
+            kept.add(id(pack))
+    return [(shelf, pack) for shelf, _, pack in packs if id(pack) in kept]
 
 
 def _entry(episode: Episode) -> list[Any]:

@@ -98,7 +98,7 @@ async function show(episode, button) {
 function entry(episode) {
   const button = make(
     "button", "",
-    make("span", "", make("span", "muted", `${episode.index} `), episode.task), tag(episode.outcome, episode.outcome),
+    make("span", "", make("span", "muted", `#${episode.index} `), episode.task), tag(episode.outcome, episode.outcome),
     make("small", "", place(episode)), make("small", "", `${episode.turns} turn${episode.turns === 1 ? "" : "s"}`),
   );
   button.onclick = () => show(episode, button);

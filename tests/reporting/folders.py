@@ -1,0 +1,48 @@
+"""Run and evaluation folders, written by the real stores from episodes that are made up or scripted."""
+
+from abbel_cli.agent.records import Call, Episode, Turn
+from abbel_cli.evaluation.store import Cell, EvalStore
+from abbel_cli.runs.folder import Run
+
+
+def episode(index, reward, turns=2, mode="abbel", thought=0, **fields):
+    """Every count is simple: turn t has prompts of 100 + 10t and 100 + 20t tokens, and a belief of 5t."""
+    played = Episode(env="toy", mode=mode, index=index, task={"secret": index}, fixed_tokens=100, max_turns=4)
+    if reward is not None:
+        played.reward, played.success, played.end = reward, reward > 0, "finished"
+        played.metrics = {"regret": turns}
+    for number in range(1, turns + 1):
+        believes = mode != "full"
+        belief = {"belief": "b" * 10 * number, "belief_tokens": 5 * number} if believes else {}
+        played.turns.append(Turn(action="a" * 4, observation="o" * 36, **belief))
+        for kind, growth in [("action", 10), ("belief", 20)][: 1 + believes]:
+            sizes = {"prompt_tokens": 100 + growth * number, "reply_tokens": 3 + thought, "reasoning_tokens": thought}
+            played.calls.append(Call(kind=kind, turn=number - 1, messages=[], reply="abc", **sizes))
+    return played.model_copy(update=fields)
+
+
+def scored(*rewards, **options):
+    return [episode(index, reward, **options) for index, reward in enumerate(rewards)]
+
+
+def write_eval(folder, episodes, model="org/model", step=None, run=None, variant=None, baselines=None, **settings):
+    first = episodes[0]
+    cell = Cell(first.env, model, first.mode, step, run, variant or {})
+    with EvalStore.open(folder) as store:
+        values = {"env": first.env, "model": model, "mode": first.mode, "seed": 0, **cell.variant, **settings}
+        store.begin(cell, values, [], baselines or {})
+        for played in episodes:
+            cell.label(played)
+            store.add(played)
+    return folder
+
+
+def write_run(folder, steps, seed=0, shared_start=False, **settings):
+    """`steps` holds each checkpoint's test episodes."""
+    folder.mkdir(parents=True)
+    mode = next((episodes[0].mode for episodes in steps.values()), "abbel")
+    Run(folder).create({"env": "toy", "model": "org/model", "mode": mode, "seed": seed, **settings}, [], "base")
+    for step, episodes in steps.items():
+        weights = "base" if shared_start and step == 0 else f"{folder}/{step}"
+        write_eval(folder / "eval" / "test", episodes, step=step, run=folder.name, weights=weights)
+    return folder

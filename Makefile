@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 GPU := $(shell nvidia-smi -L 2>/dev/null | head -1)
 
-.PHONY: setup test lint test-gpu demo compare
+.PHONY: setup test lint test-gpu demo compare study paper
 
 setup: .venv/.ready
 
@@ -16,6 +16,8 @@ setup: .venv/.ready
 
 .venv/.ready-for-tests: .venv/.ready tests/vllm_cpu/install.py tests/vllm_cpu/pyproject.toml
 	$(if $(GPU),,$(BIN)/python tests/vllm_cpu/install.py)
+	$(INSTALL) reasoning-gym==0.1.23
+	$(INSTALL) --no-deps gem-llm==0.1.0  # Its own pins would downgrade vLLM's.
 	touch $@
 
 lint: .venv/.ready
@@ -36,6 +38,26 @@ demo: .venv/.ready
 	@echo "After the warm start (step 0), and after GRPO:"
 	$(BIN)/abbel eval --ckpts runs/demo
 	$(BIN)/abbel play runs/demo
+	$(BIN)/abbel report runs/demo
 
 compare: .venv/.ready
 	@$(BIN)/python -m benchmarks.compare $(ARGS)
+
+SEEDS ?= 1 2 3
+STUDY ?= study-abbel study-abbel-domain study-full
+PAPER ?= lock-full lock-full-beliefs lock-abbel lock-abbel-domain
+
+# Trains and sweeps each of the recipes $(2) on each seed, into runs/$(1). Repeating it continues where it stopped.
+define experiment
+	set -e; for seed in $(SEEDS); do for recipe in $(2); do \
+		$(BIN)/abbel train $$recipe --seed $$seed --out runs/$(1)/$$recipe-seed$$seed $(ARGS); \
+		$(BIN)/abbel eval --ckpts runs/$(1)/$$recipe-seed$$seed; \
+	done; done
+	$(BIN)/abbel report runs/$(1)/*-seed* --out runs/$(1)/report $(3)
+endef
+
+study: .venv/.ready
+	$(call experiment,study,$(STUDY))
+
+paper: .venv/.ready
+	$(call experiment,paper,$(PAPER),--published recipes/lock/published.csv)

@@ -15,5 +15,8 @@ class Progress:
     def advance(self, **figures: float) -> None:
         """One unit of the phase is done."""
 
+    def update(self, **figures: float) -> None:
+        """Figures that changed, though no unit is done."""
+
     def step(self, metrics: Mapping[str, float]) -> None:
         """A training step's metrics line."""

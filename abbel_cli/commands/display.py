@@ -67,24 +67,31 @@ class LiveProgress(Progress):
     def begin(self, phase: str, total: int | None = None, done: int = 0) -> None:
         for task in self.bar.task_ids:
             self.bar.remove_task(task)
-        self._task = self.bar.add_task(phase, total=total, completed=done, figures="", count="")
+        self.bar.add_task(phase, total=total, completed=done, figures="", count="")
         if self.bar.disable and phase != self._phase:
             self.note(f"{phase}…")
         self._phase = phase
 
     def advance(self, **figures: float) -> None:
-        self._show("  ".join(f"{name} {value:.4g}" for name, value in figures.items()))
+        for task in self.bar.tasks:
+            self.bar.update(task.id, advance=1, count=f"{task.completed + 1:.0f}/{task.total or '?'}")
+        if figures:
+            self.update(**figures)
+
+    def update(self, **figures: float) -> None:
+        shown = (
+            f"{name.replace('_per_s', '/s')} {value:{',' if isinstance(value, int) else '.4g'}}"
+            for name, value in figures.items()
+        )
+        for task in self.bar.tasks:
+            self.bar.update(task.id, figures="  ".join(shown))
 
     def step(self, metrics: Mapping[str, float]) -> None:
         shown = {
             name: format(metrics[name], form) for name, form in _STEP_FIGURES.items() if metrics.get(name) is not None
         }
         self.note("  ".join([f"step {metrics['step']}", *(f"{name} {value}" for name, value in shown.items())]))
-        self._show(f"reward {shown['reward']}  {shown['tokens_per_s']} tokens/s")
-
-    def _show(self, figures: str) -> None:
-        task = self.bar.tasks[0]
-        self.bar.update(self._task, advance=1, figures=figures, count=f"{task.completed + 1:.0f}/{task.total or '?'}")
+        self.advance(reward=round(metrics["reward"], 2), tokens_per_s=round(metrics["tokens_per_s"]))
 
 
 def run_live(job: Callable[[Progress], Coroutine[Any, Any, T]]) -> T:

@@ -9,6 +9,8 @@ from rich.table import Table
 from abbel_cli.agent.records import Episode
 from abbel_cli.commands.display import printable
 
+_BREAKDOWNS = ("end_", "scored_", "em_")
+_TROUBLES = ("errors", "retries")
 _LEFT_TO_THE_FILE = ("turns", "peak_working_tokens", "prompt_tokens", "reply_tokens", "peak_belief_tokens")
 
 
@@ -20,7 +22,8 @@ def summary_table(rows: Sequence[Mapping[str, Any]]) -> Table:
         if not n.endswith("_sem") and n not in _LEFT_TO_THE_FILE
     ]
     names = [name for name in names if any(row.get(name) is not None for row in rows)]
-    names = [name for name in names if name != "errors" or any(row["errors"] for row in rows)]
+    names = [name for name in names if not name.startswith(_BREAKDOWNS)]
+    names = [name for name in names if not name.endswith(_TROUBLES) or any(row.get(name) for row in rows)]
     plain = [name for name in names if not any(f"{name}_sem" in row for row in rows)]
     shared = [
         name

@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -117,11 +118,16 @@ def refuse_changes(folder: Path, before: Mapping[str, Any], now: Mapping[str, An
 
 
 def hashes(files: Sequence[Path]) -> dict[str, str]:
-    digests = {}
-    for file in files:
-        with file.open("rb") as opened:
-            digests[str(file.resolve())] = hashlib.file_digest(opened, "sha256").hexdigest()
-    return digests
+    return {
+        str(file.resolve()): _digest(file.resolve(), file.stat().st_size, file.stat().st_ctime_ns) for file in files
+    }
+
+
+@cache
+def _digest(file: Path, *state: int) -> str:
+    """A sweep asks once for each row, and a corpus may be many gigabytes."""
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()
 
 
 def refuse_changed_data(folder: Path, before: Mapping[str, str], files: Sequence[Path]) -> None:

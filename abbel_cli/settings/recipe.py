@@ -16,6 +16,7 @@ from abbel_cli.settings.schema import EvalSettings, PlaySettings, TrainSettings
 from abbel_cli.settings.yaml_file import read_yaml
 
 RUN_MARKER = "run.json"
+_DATA_KEYS = ("data", "test_data", "corpus", "index", "warm_start_from")
 _PACKAGE = Path(__file__).parents[1]
 SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
 
@@ -93,7 +94,8 @@ class Recipe:
         for key in values:
             if key in untrusted and values[key]:
                 raise UserError(
-                    f"The run {self.name} sets {key} to {values[key]!r}; pass --trust-code to allow that, or give the flag again."
+                    f"The run {self.name} sets {key} to {values[key]!r}; "
+                    "pass --trust-code to allow that, or give the flag again."
                 )
             if key not in own and key not in schema.model_fields:
                 close = get_close_matches(str(key), [*own, *schema.model_fields], n=1)
@@ -174,8 +176,12 @@ def _read_with_parents(path: Path, children: tuple[Path, ...]) -> dict[str, Any]
 
 
 def _anchor(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Code and data are found from the folder of the recipe that names them."""
     code = {key: anchored(values[key], folder) for key in ("env", "grader") if isinstance(values.get(key), str)}
-    return {**values, **code}
+    paths = {key: folder / str(values[key]) for key in _DATA_KEYS if values.get(key) and len(str(values[key])) < 255}
+    data = {key: str(path.resolve()) for key, path in paths.items() if path.exists()}
+    test = {"test": _anchor(values["test"], folder)} if isinstance(values.get("test"), Mapping) else {}
+    return {**values, **code, **data, **test}
 
 
 def _checked(env_class: type[Environment]) -> type[Environment]:

@@ -1,11 +1,13 @@
 """Every setting, once. Each field is a recipe key and a flag; None means that abbel chooses and says what."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from abbel_cli.agent.prompts import Prompts
+from abbel_cli.engines.endpoint import refuse_secrets
 
 Mode = Literal["abbel", "full", "full-beliefs", "mem1", "both"]
 GRADERS = ("reconstruction", "domain", "outcome")
@@ -19,6 +21,14 @@ def option(default: Any, help: str, panel: str, **limits: Any) -> Any:
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_secret_in_addresses(cls, values: Any) -> Any:
+        """Settings are written to run folders and logs, so a URL must not hold a password."""
+        if isinstance(values, Mapping):
+            refuse_secrets(values)
+        return values
 
 
 class PlaySettings(Settings):
@@ -183,7 +193,7 @@ class TrainSettings(PlaySettings):
     @classmethod
     def _a_real_group(cls, size: int) -> int:
         if size < 2:
-            raise ValueError("GRPO compares the episodes of a group with each other, so use 2 or more")
+            raise ValueError("the episodes of a group are compared with each other, so use 2 or more")
         return size
 
     @field_validator("warm_start_from")
@@ -227,6 +237,15 @@ class EvalSettings(PlaySettings):
     concurrency: int = option(256, "Episodes in play at once.", "Evaluation", ge=1)
     base_url: str | None = option(None, "An OpenAI-compatible server that serves --model.", "Evaluation")
     max_cost: float | None = option(None, "Stop once the paid calls have cost this much.", "Evaluation", gt=0)
+    prices: list[str] = option(
+        [], "For servers that report no cost: MODEL=IN/OUT per million tokens, with commas between.", "Evaluation"
+    )
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = option(
+        None, "How hard a hosted model thinks; by default the server chooses.", "Evaluation"
+    )
+    request_timeout: float = option(
+        900, "Seconds to wait for a server's reply before asking again.", "Evaluation", gt=0
+    )
     api_key_env: str | None = option(None, "The environment variable that holds that server's key.", "Evaluation")
 
     @model_validator(mode="after")

@@ -1,5 +1,6 @@
 """What this machine has, and what it can train."""
 
+import asyncio
 import platform
 import shutil
 from importlib.metadata import PackageNotFoundError, version
@@ -8,8 +9,10 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from abbel_cli.engines.launch import choose_engine
+from abbel_cli.errors import UserError
 from abbel_cli.models.defaults import SHAPES, default_model, random_model
 from abbel_cli.models.machine import GIB, Machine
+from abbel_cli.sandbox import Sandbox
 from abbel_cli.settings.schema import TrainSettings
 from abbel_cli.training.plan import DEFAULT_LORA_RANK, training_budget
 
@@ -33,11 +36,20 @@ def examine() -> dict[str, Any]:
             "precision": machine.precision,
             "engine": engine,
             "default model": default_model(machine),
+            "sandbox": _sandbox(),
         },
         "packages": {"python": platform.python_version()} | {name: _version(name) for name in _REQUIRED + _EXTRAS},
         "memory to train": _needs(machine),
         "next": dict(enumerate(advice, 1)),
     }
+
+
+def _sandbox() -> str:
+    try:
+        asyncio.run(Sandbox().check())
+    except UserError as problem:
+        return str(problem)
+    return "works"
 
 
 def _version(package: str) -> str:

@@ -5,11 +5,13 @@ from typing import Annotated, Any
 import typer
 
 from abbel_cli.commands.options import Json, Out, TrustCode, app_for, positionals
+from abbel_cli.commands.ranks import COMMAND_LINE, Gpus, run_on_ranks
 from abbel_cli.settings.recipe import load_recipe
 from abbel_cli.settings.schema import TrainSettings
 
 
 def build(args: list[str]) -> typer.Typer:
+    COMMAND_LINE[:] = ["train", *args]
     if not (named := positionals(args)):
         return app_for(train, TrainSettings)
     recipe = load_recipe(named[0], "--trust-code" in args)
@@ -24,6 +26,7 @@ def train(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check and print the settings, and write nothing.")
     ] = False,
+    gpus: Gpus = 1,
     trust_code: TrustCode = False,
     json: Json = False,
     *,
@@ -33,11 +36,11 @@ def train(
     recipe = load_recipe(target, trust_code).overridden(flags)
     recipe.check()
 
-    from abbel_cli.commands.display import console, print_json, run_live
+    from abbel_cli.commands.display import console, print_json
     from abbel_cli.settings.yaml_file import to_yaml
     from abbel_cli.training.job import train as run_training
 
-    result = run_live(lambda progress: run_training(recipe, out, progress, dry_run))
+    result = run_on_ranks(gpus, lambda progress: run_training(recipe, out, progress, dry_run))
     if json:
         print_json(result)
     elif dry_run:

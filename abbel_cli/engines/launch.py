@@ -45,5 +45,7 @@ def open_helper(model: str | ModelSource, machine: Machine | None = None) -> Ite
     """A further model beside the policy. It is embedded, since a process can hold one vLLM."""
     source = ModelSource.find(model) if isinstance(model, str) else model
     chat = ChatFormat(source.folder, source.name)
-    with open_sampler("embedded", Budget(source, machine or Machine.detect()), source.context) as sampler:
+    with open_sampler(
+        "embedded", Budget(source, machine or Machine.detect(), cache_share=0.05), source.context
+    ) as sampler:
         yield LocalEngine(sampler, chat)

@@ -14,6 +14,7 @@ from abbel_cli.engines.sampler import Completion, Request
 from abbel_cli.errors import UserError
 from abbel_cli.models.budget import Budget
 from abbel_cli.models.source import ModelSource
+from abbel_cli.ranks.world import WORLD
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
@@ -43,7 +44,7 @@ class VllmBackend:
             # vLLM's compiler needs the torch that it pins. CUDA graphs over prefills too pay on any version.
             compiled = {} if torch.__version__ >= "2.14" else {"mode": 0}
             options |= {"compilation_config": {"cudagraph_mode": "FULL", **compiled}, "enable_sleep_mode": sleeps}
-        if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
+        if WORLD.size > 1:
             options["distributed_executor_backend"] = "external_launcher"
         if not source.random_weights:
             source.weight_files()
@@ -136,6 +137,12 @@ class VllmBackend:
             self._engine.wake_up()
 
     def close(self) -> None:
+        if WORLD.size > 1:  # vLLM destroys every process group as it goes, the ranks' own included.
+            WORLD.farewell.callback(self._shut_down)
+        else:
+            self._shut_down()
+
+    def _shut_down(self) -> None:
         self._engine.engine_core.shutdown()
         del self._engine, self._llm
         gc.collect()

@@ -17,6 +17,7 @@ class Machine:
     dtype: torch.dtype
     """Of arithmetic. The optimizer's weights and state are always fp32."""
     memory: int
+    """Without what this process already holds on a GPU, such as an environment's simulator."""
     name: str
 
     @classmethod
@@ -24,7 +25,7 @@ class Machine:
         if torch.cuda.is_available():
             device = torch.device("cuda", torch.cuda.current_device())
             card = torch.cuda.get_device_properties(device)
-            name, memory, fast_bf16 = card.name, card.total_memory, card.major >= 8
+            name, memory, fast_bf16 = card.name, card.total_memory - torch.cuda.memory_allocated(), card.major >= 8
         elif torch.backends.mps.is_available():
             device, name, memory, fast_bf16 = (
                 torch.device("mps"),

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from abbel_cli.files import published, remove
 
-# Not *.safetensors, which vLLM would try to load as the model's weights.
-OPTIMIZER = "optimizer.state"
+OPTIMIZER = "optimizer"
 _INTERIM = "interim"
 _BASE = "base_fingerprint"
 
@@ -60,8 +59,8 @@ class Checkpoints:
         for step in self.steps(interim=True):
             if step not in kept:
                 remove(self.path(step))
-            elif step != latest and not all_optimizers:
-                (self.path(step) / OPTIMIZER).unlink(missing_ok=True)
+            elif step != latest and not all_optimizers and (self.path(step) / OPTIMIZER).exists():
+                remove(self.path(step) / OPTIMIZER)
 
     def mark_best(self, step: int) -> None:
         with published(self.folder.parent / "best") as link:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -19,6 +19,7 @@ from abbel_cli.files import claimed, unused
 from abbel_cli.grading.graders import check_support, open_grader
 from abbel_cli.models.source import ModelSource
 from abbel_cli.progress import Progress
+from abbel_cli.ranks.world import WORLD
 from abbel_cli.runs.checkpoints import OPTIMIZER
 from abbel_cli.runs.folder import Run
 from abbel_cli.runs.hooks import CheckpointHook, split_command
@@ -36,13 +37,15 @@ from abbel_cli.training.warm_start import warm_start
 
 async def train(recipe: Recipe, out: Path | None, progress: Progress, dry_run: bool = False) -> dict[str, Any]:
     """Train, or continue the run in `out`. Returns the run's folder, its settings and its last metrics."""
-    run = Run(out or unused(Path("runs") / recipe.name))
+    run = Run(WORLD.on_leader(lambda: out or unused(Path("runs") / recipe.name)))
     setup = resume.with_earlier_choices(recipe.for_training(), run)
     recipe.check()
     split_command(setup.settings.on_checkpoint or "")
     if setup.settings.wandb:
         require("wandb", "wandb")
-    with nullcontext() if dry_run else claimed(run.path, RUN_MARKER):
+    with ExitStack() as held:
+        if not dry_run:
+            WORLD.on_leader(lambda: held.enter_context(claimed(run.path, RUN_MARKER)))
         async with Clients(progress) as clients:
             progress.begin("Checking the settings")
             env = await open_environment(setup, clients)
@@ -66,22 +69,22 @@ class _Job:
     async def train(self) -> None:
         run, settings, checkpoints = self.run, self.settings, self.run.checkpoints
         self.plan.source.weight_files()
-        resume.begin(run, self.plan, self.recipe, self.env)
+        WORLD.on_leader(lambda: resume.begin(run, self.plan, self.recipe, self.env))
         self.progress.note(
             f"Continuing {run.path} from step {checkpoints.latest}."
             if checkpoints.latest
             else f"Writing to {run.path}."
         )
         validation = await self._validation()
-        project = settings.wandb_project if settings.wandb else None
+        project = settings.wandb_project if settings.wandb and WORLD.leads else None
         with (
             CheckpointHook(run, settings.on_checkpoint, settings.on_checkpoint_timeout, self.progress) as hook,
             Tracker(project, run.info()["id"], run.path, run.name, self.plan.setup.values(), self.progress) as tracker,
         ):
             if settings.warm_start_steps and not checkpoints.path(0).exists():
-                with checkpoints.writing(0, self.plan.source.fingerprint()) as folder:
+                with WORLD.led(lambda: checkpoints.writing(0, self.plan.source.fingerprint())) as folder:
                     await warm_start(self.plan, self.env, folder, self.progress)
-            tidy(run, settings, hook)
+            WORLD.on_leader(lambda: tidy(run, settings, hook))
             if checkpoints.latest < settings.steps:
                 await self._grpo(validation, hook, tracker)
 
@@ -101,7 +104,7 @@ class _Job:
         self.progress.begin("Loading the model")
         with open_stack(plan.engine, replace(plan.budget, source=start), settings) as stack:
             if step := checkpoints.latest:
-                stack.learner.restore(checkpoints.path(step), checkpoints.path(step) / OPTIMIZER)
+                stack.learner.optimizer.load(checkpoints.path(step) / OPTIMIZER)
                 stack.learner.updates = step
             engine = LocalEngine(stack.sampler, plan.chat, stack.sync())
 

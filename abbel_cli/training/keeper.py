@@ -8,6 +8,7 @@ from abbel_cli.agent.records import Episode
 from abbel_cli.engines.chat import ChatFormat
 from abbel_cli.interrupts import uninterrupted
 from abbel_cli.progress import Progress
+from abbel_cli.ranks.world import WORLD
 from abbel_cli.runs.checkpoints import OPTIMIZER
 from abbel_cli.runs.folder import Run
 from abbel_cli.runs.hooks import CheckpointHook
@@ -39,7 +40,8 @@ class Keeper:
         step = metrics["step"]
         due = step % self.settings.save_every == 0 or step == self.settings.steps or self.validates(step)
         with uninterrupted():
-            self.run.log_step(metrics, episodes)
+            if WORLD.leads:
+                self.run.log_step(metrics, episodes)
             self.logged = step
             if due:
                 self._save()
@@ -53,17 +55,24 @@ class Keeper:
             )
 
     def save_on_interrupt(self) -> None:
-        """Keep the steps since the last checkpoint, unless the weights are ahead of the logs."""
-        if self.learner.updates == self.logged > self.run.checkpoints.latest:
+        """Keep the steps since the last checkpoint, unless the weights are ahead of the logs.
+
+        Several ranks cannot: a signal stops each at another point, and saving is a collective.
+        """
+        if WORLD.size == 1 and self.learner.updates == self.logged > self.run.checkpoints.latest:
             self.progress.begin(f"Saving step {self.logged}")
             self._save(interim=True)
 
     def _save(self, interim: bool = False) -> None:
-        with self.run.checkpoints.writing(self.logged, self.learner.policy.source.fingerprint(), interim) as folder:
-            self.learner.policy.save(folder)
-            self.chat.tokenizer.save_pretrained(folder)
-            self.learner.save_optimizer(folder / OPTIMIZER)
-        tidy(self.run, self.settings, self.hook)
+        policy = self.learner.policy
+        with WORLD.led(
+            lambda: self.run.checkpoints.writing(self.logged, policy.source.fingerprint(), interim)
+        ) as folder:
+            policy.save(folder, write=WORLD.leads)
+            self.learner.optimizer.save(folder / OPTIMIZER)
+            if WORLD.leads:
+                self.chat.tokenizer.save_pretrained(folder)
+        WORLD.on_leader(lambda: tidy(self.run, self.settings, self.hook))
 
 
 def tidy(run: Run, settings: TrainSettings, hook: CheckpointHook) -> None:

@@ -3,25 +3,26 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from abbel_cli.agent.records import Tokens
 from abbel_cli.errors import AbbelError
 from abbel_cli.interrupts import uninterrupted
 from abbel_cli.models.budget import HEAD_LOGITS, Budget
+from abbel_cli.ranks.world import WORLD
 from abbel_cli.seeds import derive_seed
 from abbel_cli.settings.schema import TrainSettings
 from abbel_cli.training.head import Head
 from abbel_cli.training.loss import Objective, kl_estimate
 from abbel_cli.training.optimizer import Optimizer
-from abbel_cli.training.packing import Row, Tree, pack
+from abbel_cli.training.packing import Row, Tree, pack, share_out
 from abbel_cli.training.policy import Policy
 
 _MOST_SKIPPED_IN_A_ROW = 3
 _SMALLEST_MICRO_BATCH = 256
+_FILLER = Row(Tokens([0], [0], []), 0.0)
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,9 @@ class Learner:
             try:
                 return self._accumulate(rows)
             except torch.OutOfMemoryError:
+                if WORLD.size > 1:  # The other ranks are inside a collective, and cannot be called back.
+                    advice = f"repeat the command with --micro-batch-tokens {self.micro_batch_tokens // 2}"
+                    raise AbbelError(f"Rank {WORLD.rank} ran out of memory in an update; {advice}.") from None
                 if self.micro_batch_tokens <= _SMALLEST_MICRO_BATCH and not self.stored_tokens:
                     raise AbbelError(
                         "One call does not fit in memory; lower --max-prompt-tokens, or use LoRA."
@@ -82,12 +86,17 @@ class Learner:
         # The denominator counts every row, so neither micro-batches nor skipped rows change the gradient.
         trained = sum(row.trained for row in rows)
         needed = [row for row in rows if row.advantage or self.objective.needs_every_row]
-        sums, computed = torch.zeros(4, device=device), 0
-        for tree in pack(needed, self.micro_batch_tokens, device, share=self.policy.packs):
-            sums += self._micro_batch(tree, trained)
-            computed += len(tree)
+        own = share_out(needed, WORLD.size)[WORLD.rank]
+        trees = list(pack(own, self.micro_batch_tokens, device, share=self.policy.packs))
+        fillers = max(WORLD.gather(len(trees))) - len(trees)
+        sums = torch.zeros(4, device=device)
+        for tree in trees:
+            sums += self._micro_batch(tree, 1 / trained)
+        # Every pass is a collective, so a rank with fewer trees makes up the number with passes that weigh nothing.
+        for _ in range(fillers):
+            self._micro_batch(next(pack([_FILLER], 1, device)), 0.0)
         norm, measured = self.optimizer.gradient_norm(), sum(row.trained for row in needed)
-        loss, *totals = sums.tolist()
+        loss, *totals, computed = map(sum, zip(*WORLD.gather([*sums.tolist(), sum(map(len, trees))])))
         kl, entropy, gap = (total / measured if measured and math.isfinite(total) else None for total in totals)
         return Update(
             loss=loss,
@@ -96,11 +105,11 @@ class Learner:
             entropy=entropy,
             logprob_gap=gap,
             batch_tokens=sum(len(row.tokens.prompt) + len(row.tokens.reply) for row in rows),
-            computed_tokens=computed,
+            computed_tokens=int(computed),
             trained_tokens=trained,
         )
 
-    def _micro_batch(self, tree: Tree, denominator: int) -> Tensor:
+    def _micro_batch(self, tree: Tree, weight: float) -> Tensor:
         """Add one tree's gradient. Returns its share of the loss, and its summed KL, entropy and gap."""
         targets, sums = tree.targets, torch.zeros(4, device=tree.ids.device)
         references = (
@@ -113,18 +122,11 @@ class Learner:
             losses = self.objective.token_losses(logprob, entropy, targets.advantage[entries], sampled, reference)
             with torch.no_grad():
                 kl = kl_estimate(logprob, logprob if reference is None else reference)
-                sums.add_(torch.stack([losses / denominator, kl, entropy, (logprob - sampled).abs()]).sum(1))
-            return losses.sum() / denominator
+                sums.add_(torch.stack([losses * weight, kl, entropy, (logprob - sampled).abs()]).sum(1))
+            return losses.sum() * weight * WORLD.size  # FSDP averages over the ranks.
 
         self.head.loss(*self.policy.forward(tree, len(tree) > self.stored_tokens), targets, loss_of).backward()
         return sums
-
-    def save_optimizer(self, file: Path) -> None:
-        save_file(self.optimizer.state(), file)
-
-    def restore(self, checkpoint: Path, optimizer_file: Path) -> None:
-        self.policy.load(checkpoint)
-        self.optimizer.load_state(load_file(optimizer_file))
 
 
 def build_learner(budget: Budget, settings: TrainSettings, objective: Objective, sleeps: bool) -> Learner:

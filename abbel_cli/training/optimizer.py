@@ -1,10 +1,18 @@
 """AdamW on fp32 copies of the weights, so that bf16 arithmetic cannot swallow small updates."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
+
+from abbel_cli.errors import AbbelError, first_line
+from abbel_cli.ranks.world import WORLD
+from abbel_cli.training.sharding import whole
 
 
 class Optimizer:
@@ -18,18 +26,23 @@ class Optimizer:
             if self.masters[name] is not weight:
                 weight.register_post_accumulate_grad_hook(partial(_move_gradient, master=self.masters[name]))
         self.adam = torch.optim.AdamW(list(self.masters.values()), lr=lr, weight_decay=weight_decay, fused=True)
+        for master in self.masters.values():
+            moments = {kind: torch.zeros_like(master) for kind in ("exp_avg", "exp_avg_sq")}
+            self.adam.state[master] = {"step": torch.zeros((), device=master.device), **moments}
 
     def set_lr(self, lr: float) -> None:
         self.adam.param_groups[0]["lr"] = lr
 
+    def _gradients(self) -> list[Tensor]:
+        return [master.grad for master in self.masters.values() if master.grad is not None]
+
     def gradient_norm(self) -> float:
-        gradients = [master.grad for master in self.masters.values() if master.grad is not None]
-        return float(nn.utils.get_total_norm(gradients))
+        return float(whole(nn.utils.get_total_norm(self._gradients())))
 
     @torch.no_grad()
     def step(self, norm: float) -> None:
         if norm > self.max_grad_norm:
-            nn.utils.clip_grads_with_norm_(self.masters.values(), self.max_grad_norm, torch.tensor(norm))
+            torch._foreach_mul_(self._gradients(), self.max_grad_norm / norm)
         self.adam.step()
         self._publish()
 
@@ -37,23 +50,29 @@ class Optimizer:
         for tensor in (*self.masters.values(), *self.weights.values()):
             tensor.grad = None
 
-    def state(self) -> dict[str, Tensor]:
-        """All that the published weights do not hold."""
-        state = {}
-        for name, master in self.masters.items():
-            if master is not self.weights[name]:
-                state[f"{name}/master"] = master
-            state |= {f"{name}/{kind}": value for kind, value in self.adam.state.get(master, {}).items()}
-        return state
+    def save(self, folder: Path) -> None:
+        """Each rank writes its share of the fp32 weights and moments, as safetensors. Any number can load them."""
+        self._transfer(
+            dcp.save, folder, storage_writer=dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
+        )
 
     @torch.no_grad()
-    def load_state(self, state: Mapping[str, Tensor]) -> None:
-        for name, master in self.masters.items():
-            master.copy_(state.get(f"{name}/master", self.weights[name]))
-            if f"{name}/step" in state:
-                kinds = ("step", "exp_avg", "exp_avg_sq")
-                self.adam.state[master] = {kind: state[f"{name}/{kind}"].to(master.device, copy=True) for kind in kinds}
+    def load(self, folder: Path) -> None:
+        self._transfer(dcp.load, folder, storage_reader=dcp.HuggingFaceStorageReader(str(folder)))
         self._publish()
+
+    def _transfer(self, direction: Callable[..., Any], folder: Path, **storage: Any) -> None:
+        state = {
+            f"{name}/{kind}": tensor.detach()
+            for name, master in self.masters.items()
+            for kind, tensor in {"weight": master, **self.adam.state[master]}.items()
+        }
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                direction(state, process_group=WORLD.group, no_dist=WORLD.size == 1, **storage)
+        except dcp.CheckpointException as error:
+            cause = first_line(next(iter(error.failures.values()))[0])
+            raise AbbelError(f"Could not {direction.__name__} the optimizer's state in {folder}: {cause}") from None
 
     def _publish(self) -> None:
         for name, weight in self.weights.items():

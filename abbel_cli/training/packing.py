@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -73,6 +74,18 @@ def pack(rows: Sequence[Row], budget: int, device: torch.device, share: bool = T
         builder.add(inputs, row)
     if builder.ids:
         yield builder.finish(device)
+
+
+def share_out(rows: Sequence[Row], parts: int) -> list[Sequence[Row]]:
+    """Parts with about equal numbers of tokens to compute. Rows that share a prefix stay together."""
+    if parts == 1:
+        return [rows]
+    ordered = sorted(rows, key=lambda row: row.inputs)
+    inputs = [row.inputs for row in ordered]
+    new = np.array([len(own) - common_prefix(before, own) for before, own in zip([[], *inputs], inputs)])
+    middles = new.cumsum() - new / 2
+    edges = [0, *np.searchsorted(middles, new.sum() * np.arange(1, parts) / parts), len(rows)]
+    return [ordered[start:stop] for start, stop in pairwise(edges)]
 
 
 class _Builder:

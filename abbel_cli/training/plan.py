@@ -1,6 +1,7 @@
 """Everything that is decided before training starts: defaults that fit the machine, and checks of the input."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 from abbel_cli.engines.chat import ChatFormat
@@ -11,6 +12,7 @@ from abbel_cli.models.budget import Budget
 from abbel_cli.models.defaults import default_model
 from abbel_cli.models.machine import GIB, Machine
 from abbel_cli.models.source import ModelSource
+from abbel_cli.ranks.world import WORLD
 from abbel_cli.settings.recipe import Setup
 from abbel_cli.settings.schema import TrainSettings
 
@@ -80,7 +82,8 @@ def training_budget(source: ModelSource, machine: Machine, settings: TrainSettin
     uses_start = settings.parser_model == "start" or (settings.belief_source == "frozen" and not settings.belief_model)
     episodes = settings.tasks_per_step * settings.group_size * (settings.staleness + 1) * (2 if settings.grader else 1)
     longest = min(settings.context, source.context)
-    return Budget(source, machine, rank, settings.kl_coef > 0, int(uses_start and not rank), episodes * longest)
+    copies, cached = int(uses_start and not rank), -(-episodes // WORLD.size) * longest
+    return Budget(source, machine, rank, settings.kl_coef > 0, copies, cached, ranks=WORLD.size)
 
 
 def default_rank(source: ModelSource, machine: Machine, settings: TrainSettings) -> int:
@@ -90,8 +93,10 @@ def default_rank(source: ModelSource, machine: Machine, settings: TrainSettings)
 def check_fit(budget: Budget) -> None:
     if budget.fits:
         return
-    with_lora = Budget(budget.source, budget.machine, DEFAULT_LORA_RANK, cache_tokens=budget.cache_tokens)
-    fix = f"--lora-rank {DEFAULT_LORA_RANK} would fit" if with_lora.fits else "use a smaller --model"
+    fixes = [f"--lora-rank {DEFAULT_LORA_RANK}"] if replace(budget, lora_rank=DEFAULT_LORA_RANK).fits else []
+    enough = (count for count in (2, 4, 8, 16, 32, 64) if budget.machine.has_gpu and replace(budget, ranks=count).fits)
+    fixes += [f"{count} such GPUs" for count in islice(enough, 1)]
+    fix = f"{' or '.join(fixes)} would fit" if fixes else "use a smaller --model"
     need, have = budget.least / GIB, budget.machine.memory / GIB
     raise UserError(
         f"Training {budget.source.name} this way needs about {need:.0f} GiB, and there are {have:.0f}; {fix}."

@@ -1,21 +1,24 @@
-"""The model being trained, and its frozen reference."""
+"""The model being trained, and its frozen reference. With several ranks, all must call each method together."""
 
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
+from peft import LoraConfig, get_peft_model
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import GenerationConfig, GradientCheckpointingLayer, PreTrainedModel
+from transformers import GradientCheckpointingLayer, PreTrainedModel
 
-from abbel_cli.models.attention import hidden_states, is_packable, use_layouts
+from abbel_cli.models.attention import Layout, hidden_states, is_packable, use_layouts
 from abbel_cli.models.machine import Machine
+from abbel_cli.models.saving import save_model
 from abbel_cli.models.source import ModelSource
+from abbel_cli.ranks.world import WORLD
 from abbel_cli.training.packing import Tree
+from abbel_cli.training.sharding import shard, whole
 from abbel_cli.training.tree_attention import choose_layout
 
 HeadInput = tuple[Tensor, Tensor | None]
@@ -32,20 +35,28 @@ class Policy:
             with torch.random.fork_rng():
                 torch.manual_seed(seed)
                 self.peft = get_peft_model(self.model, config, autocast_adapter_dtype=False).eval()
-        self.frozen = self._load().requires_grad_(False) if reference and not lora_rank else None
-        self.attention = "stock"
-        if self.packs:
-            width = self.model.model.layers[0].self_attn.head_dim
-            self.attention, self._layout = choose_layout(machine.device, machine.dtype, width)
+        self._adapted = [layer for layer in self.model.modules() if isinstance(layer, BaseTunerLayer)]
         self._recompute = False
         for layer in self.model.modules():
             if isinstance(layer, GradientCheckpointingLayer):
                 layer.forward = partial(self._run_layer, layer.forward)
+        self._spread(self.model)
+        self.reference = self._spread(self._load().requires_grad_(False)) if reference and not lora_rank else self.model
+        self.attention = "stock"
+        if self.packs:
+            width = self.model.model.layers[0].self_attn.head_dim
+            self.attention, self._layout = choose_layout(machine.device, machine.dtype, width)
 
     def _load(self) -> PreTrainedModel:
-        model = self.source.load(self.machine.dtype, self.machine.device)
+        model = self.source.load(self.machine.dtype, self.machine.device if WORLD.size == 1 else torch.device("cpu"))
         if self.packs:
             use_layouts(model)
+            model.forward = partial(_packed_forward, model)
+        return model
+
+    def _spread(self, model: PreTrainedModel) -> PreTrainedModel:
+        if WORLD.size > 1:
+            shard(model, self.machine.device)
         return model
 
     def _run_layer(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -63,43 +74,46 @@ class Policy:
 
     @torch.no_grad()
     def reference_forward(self, tree: Tree) -> HeadInput:
-        with self.peft.disable_adapter() if self.peft else nullcontext():
-            return self._pass(self.model if self.peft else self.frozen, tree)
+        self._use_adapter(False)
+        try:
+            return self._pass(self.reference, tree)
+        finally:
+            self._use_adapter(True)
+
+    def _use_adapter(self, used: bool) -> None:
+        # peft's own switch also freezes the adapter, which FSDP would take to be for good.
+        for layer in self._adapted:
+            layer._disable_adapters = not used
 
     def _pass(self, model: PreTrainedModel, tree: Tree) -> HeadInput:
-        if not self.packs:
-            # One whole row through the stock model, whose head may cap or scale its logits.
-            kept = len(tree) - int(tree.reads[0])
-            logits = model(input_ids=tree.ids[None], use_cache=False, logits_to_keep=kept).logits
-            return logits[0, tree.reads - len(tree)], None
-        hidden = hidden_states(model, tree.ids, tree.positions, self._layout(tree))
-        return hidden.index_select(0, tree.reads), model.lm_head.weight
+        if self.packs:
+            return model(tree, self._layout(tree)), model.lm_head.weight
+        # One whole row through the stock model, whose head may cap or scale its logits.
+        kept = len(tree) - int(tree.reads[0])
+        logits = model(input_ids=tree.ids[None], use_cache=False, logits_to_keep=kept).logits
+        return logits[0, tree.reads - len(tree)], None
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        return ((name, weight.detach()) for name, weight in self.model.named_parameters())
+        return ((name, whole(weight)) for name, weight in self.model.named_parameters())
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, write: bool = True) -> None:
         """The adapter, or without one the whole model, as stock peft and transformers load them."""
-        if self.peft:
+        named = self.peft.named_parameters() if self.peft else self.model.state_dict(keep_vars=True).items()
+        gathered: dict[int, Tensor] = {}
+        state = {}
+        for name, weight in named:
+            if not self.peft or weight.requires_grad:
+                full = whole(weight)
+                if write:  # Tied weights must stay one tensor.
+                    state[name] = gathered.setdefault(id(weight), full.cpu())
+        if write and self.peft:
             config = self.peft.peft_config["default"]
             config.base_model_name_or_path, config.revision = self.source.name, self.source.revision
-            self.peft.save_pretrained(folder, save_embedding_layers=False)
+            self.peft.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
             (folder / "README.md").unlink(missing_ok=True)
-        else:
-            save_model(self.model, folder)
-
-    @torch.no_grad()
-    def load(self, folder: Path) -> None:
-        saved = ModelSource(str(folder), folder)
-        if self.peft:
-            set_peft_model_state_dict(self.peft, dict(saved.tensors()))
-        else:
-            self.model.load_state_dict(saved.load(self.machine.dtype, torch.device("cpu")).state_dict())
+        elif write:
+            save_model(self.model, folder, state)
 
 
-def save_model(model: PreTrainedModel, folder: Path) -> None:
-    """Only the special tokens of the generation config are kept: the model was trained without the rest."""
-    old = model.generation_config
-    ids = {name: getattr(old, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    model.generation_config = GenerationConfig(**ids)
-    model.save_pretrained(folder)
+def _packed_forward(model: PreTrainedModel, tree: Tree, layout: Layout) -> Tensor:
+    return hidden_states(model, tree.ids, tree.positions, layout).index_select(0, tree.reads)

@@ -10,6 +10,7 @@ from abbel_cli.runs.checkpoints import OPTIMIZER
 from abbel_cli.runs.folder import Run, refuse_changed_data, refuse_changes
 from abbel_cli.settings.recipe import Recipe, Setup
 from abbel_cli.settings.schema import TrainSettings
+from abbel_cli.training.demonstrations import episode_files
 from abbel_cli.training.plan import Plan
 
 FREE_TO_CHANGE = (
@@ -20,7 +21,7 @@ _CHOSEN = ("model", "revision", "precision", "lr", "lora_rank", "warm_start_step
 
 
 def has_work(run: Run) -> bool:
-    """Until a run has a step or a checkpoint there is nothing to protect, and corrected settings may replace its own."""
+    """Until a run has a step or a checkpoint there is nothing to protect, so corrected settings may replace it."""
     return run.exists and bool(run.checkpoints.steps(interim=True) or run.metrics())
 
 
@@ -49,7 +50,7 @@ def check_continues(run: Run, plan: Plan, env: Environment) -> None:
         raise UserError(f"{run.path} has reached step {latest}, so --steps cannot be {plan.settings.steps}; raise it.")
     if 0 < latest < plan.settings.steps and not (run.checkpoints.path(latest) / OPTIMIZER).exists():
         raise UserError(
-            f"{run.checkpoints.path(latest)} has no {OPTIMIZER} to continue from; restore it, or pass a new --out."
+            f"{run.checkpoints.path(latest)} has no optimizer state to continue from; restore it, or pass a new --out."
         )
 
 
@@ -69,4 +70,5 @@ def _code(plan: Plan) -> list[Path]:
 
 
 def _inputs(plan: Plan, env: Environment) -> list[Path]:
-    return [*env.data_files(), *_code(plan)]
+    stored = plan.settings.warm_start_from
+    return [*env.data_files(), *_code(plan), *(episode_files(stored) if stored else ())]

@@ -1,6 +1,8 @@
 """The episodes of each training step."""
 
 import asyncio
+from collections.abc import Awaitable, Sequence
+from itertools import chain
 
 from abbel_cli.agent.batch import cancel, play_all
 from abbel_cli.agent.episode import Play
@@ -11,6 +13,7 @@ from abbel_cli.engines.local import LocalEngine
 from abbel_cli.envs.base import Environment
 from abbel_cli.grading.case import Grader
 from abbel_cli.grading.pairs import PairGrading
+from abbel_cli.ranks.world import WORLD
 from abbel_cli.settings.schema import TrainSettings
 
 
@@ -34,7 +37,7 @@ class Rollouts:
         for ahead in range(step, min(step + self.settings.staleness, self.settings.steps) + 1):
             if ahead not in self._started:
                 self._started[ahead] = asyncio.create_task(self._play(ahead))
-        episodes = await self._started[step]
+        episodes = await pooled(self._started[step])
         del self._started[step]
         return episodes
 
@@ -43,11 +46,20 @@ class Rollouts:
 
     async def _play(self, step: int) -> list[Episode]:
         settings, plays = self.settings, []
-        for index in range((step - 1) * settings.tasks_per_step, step * settings.tasks_per_step):
+        for index in WORLD.mine(range((step - 1) * settings.tasks_per_step, step * settings.tasks_per_step)):
             for member in range(settings.group_size):
                 grading = PairGrading(self.grader, self.engine, settings) if self.grader else None
                 play = Play(self.env, self.player, settings, "train", index, member, grading)
                 play.episode.model, play.episode.step, play.episode.group = settings.model or "", step, index
                 plays.append(play)
-        await play_all(plays, len(plays), lambda episode: None)
-        return [play.episode for play in plays]
+        return await play_together(plays)
+
+
+async def play_together(plays: Sequence[Play]) -> list[Episode]:
+    await play_all(plays, len(plays), lambda episode: None)
+    return [play.episode for play in plays]
+
+
+async def pooled(own: Awaitable[list[Episode]]) -> list[Episode]:
+    """Every rank's episodes, in the order of their tasks. Groups stay whole on a rank, so each keeps its order."""
+    return sorted(chain(*WORLD.gather(await own)), key=lambda episode: episode.index)

@@ -4,16 +4,15 @@ import json
 from itertools import count, islice
 from typing import Any
 
-from abbel_cli.agent.batch import play_all
 from abbel_cli.agent.episode import Play
 from abbel_cli.agent.players import Player
 from abbel_cli.agent.records import Task
 from abbel_cli.envs.base import Environment
 from abbel_cli.evaluation.metrics import means
 from abbel_cli.progress import Progress
+from abbel_cli.ranks.world import WORLD
 from abbel_cli.settings.schema import TrainSettings
-
-_CONCURRENCY = 256
+from abbel_cli.training.rollouts import play_together, pooled
 
 
 class Validation:
@@ -29,9 +28,8 @@ class Validation:
             self.indices = list(range(settings.eval_episodes))
 
     async def run(self, player: Player) -> dict[str, Any]:
-        plays = [Play(self.env, player, self.settings, "validation", index) for index in self.indices]
-        await play_all(plays, _CONCURRENCY, lambda episode: None)
-        return {f"val_{name}": value for name, value in means(play.episode for play in plays).items()}
+        plays = [Play(self.env, player, self.settings, "validation", index) for index in WORLD.mine(self.indices)]
+        return {f"val_{name}": value for name, value in means(await pooled(play_together(plays))).items()}
 
 
 def _key(task: Task) -> str:

@@ -4,21 +4,22 @@ import math
 import random
 from collections.abc import Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-import torch
-
-from abbel_cli.agent.batch import play_all
 from abbel_cli.agent.episode import Play
 from abbel_cli.agent.players import TeacherPlayer
 from abbel_cli.agent.records import Episode
 from abbel_cli.envs.base import Environment
+from abbel_cli.models.saving import save_merged
 from abbel_cli.progress import Progress
+from abbel_cli.ranks.world import WORLD
 from abbel_cli.seeds import derive_seed
+from abbel_cli.training.demonstrations import stored_episodes
 from abbel_cli.training.learner import build_learner
 from abbel_cli.training.loss import Objective
 from abbel_cli.training.packing import Row
 from abbel_cli.training.plan import Plan
-from abbel_cli.training.policy import save_model
+from abbel_cli.training.rollouts import play_together, pooled
 
 _WARM_UP = 0.1
 
@@ -27,11 +28,7 @@ async def warm_start(plan: Plan, env: Environment, out: Path, progress: Progress
     """Train on the teacher's episodes, played through the one loop, and save the result as a plain model."""
     settings = plan.settings
     steps, peak = settings.warm_start_steps or 0, settings.warm_start_lr or 0.0
-    stored = None
-    if settings.warm_start_from:
-        from abbel_cli.training.demonstrations import stored_episodes
-
-        stored = stored_episodes(settings.warm_start_from)
+    stored = stored_episodes(settings.warm_start_from) if settings.warm_start_from else None
     learner = build_learner(plan.budget, settings, Objective(imitate=True), sleeps=True)
     progress.begin("Warm start", steps)
     for step in range(steps):
@@ -47,17 +44,19 @@ async def warm_start(plan: Plan, env: Environment, out: Path, progress: Progress
             [Row(tokens, 1.0) for tokens in demonstrations if len(tokens.prompt) <= settings.prompt_limit]
         )
         progress.advance(loss=update.loss)
-    policy = learner.policy
-    with torch.no_grad():
-        save_model(policy.peft.merge_and_unload() if policy.peft else policy.model, out)
-    plan.chat.tokenizer.save_pretrained(out)
+    with TemporaryDirectory(prefix="abbel-") as scratch:
+        adapter = Path(scratch) if settings.lora_rank else None
+        learner.policy.save(adapter or out, write=WORLD.leads)
+        if adapter and WORLD.leads:
+            save_merged(plan.source, adapter, out, plan.machine.dtype)
+    if WORLD.leads:
+        plan.chat.tokenizer.save_pretrained(out)
 
 
 async def _teacher_episodes(plan: Plan, env: Environment, step: int) -> Sequence[Episode]:
     size, teacher = plan.settings.warm_start_episodes, TeacherPlayer(plan.settings, plan.chat)
-    plays = [Play(env, teacher, plan.settings, "warm-start", step * size + place) for place in range(size)]
-    await play_all(plays, size, lambda episode: None)
-    return [play.episode for play in plays]
+    indices = WORLD.mine(range(step * size, (step + 1) * size))
+    return await pooled(play_together([Play(env, teacher, plan.settings, "warm-start", index) for index in indices]))
 
 
 def _schedule(step: int, steps: int) -> float:

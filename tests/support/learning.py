@@ -3,8 +3,10 @@
 import random
 
 import torch
+from torch.distributed.tensor import distribute_tensor
 
 from abbel_cli.agent.records import Tokens
+from abbel_cli.ranks.world import WORLD
 from abbel_cli.training.learner import Learner
 from abbel_cli.training.loss import Objective
 from abbel_cli.training.optimizer import Optimizer
@@ -45,7 +47,8 @@ def learner_for(source, rank=0, objective=OBJECTIVE, micro_batch=4096, stored=10
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():
         for weight in policy.trainable().values() if moved else ():
-            weight += 0.03 * torch.randn(weight.shape, generator=generator).to(weight)
+            noise = 0.03 * torch.randn(weight.shape, generator=generator).to(weight.device, weight.dtype)
+            weight += distribute_tensor(noise, weight.device_mesh, weight.placements) if WORLD.size > 1 else noise
     return Learner(policy, Optimizer(policy.trainable(), lr, 0.01, 1.0), objective, micro_batch, stored)
 
 

@@ -164,7 +164,7 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_optimizer(tiny):
     before = {name: weight.clone() for name, weight in learner.policy.weights()}
     assert [learner.update(bad).grad_norm for _ in range(2)] == [None, None]
     assert all(torch.equal(weight, before[name]) for name, weight in learner.policy.weights())
-    assert not learner.optimizer.adam.state
+    assert not any(tensor.any() for state in learner.optimizer.adam.state.values() for tensor in state.values())
     with pytest.raises(AbbelError, match="not finite"):
         learner.update(bad)
 
@@ -237,7 +237,8 @@ def test_tied_embeddings_stay_one_parameter(tiny, tmp_path):
     WeightSync(learner.policy, backend, tmp_path).push()
     learner.policy.save(tmp_path / "saved")
     restored = learner_for(tiny())
-    restored.policy.load(tmp_path / "saved")
+    learner.optimizer.save(tmp_path / "optimizer")
+    restored.optimizer.load(tmp_path / "optimizer")
     for model in (learner.policy.model, backend.model, stock(tmp_path / "saved"), restored.policy.model):
         assert model.lm_head.weight is model.model.embed_tokens.weight
         assert torch.equal(model.lm_head.weight, learner.policy.model.lm_head.weight)

@@ -15,6 +15,7 @@ from transformers import AutoTokenizer
 from abbel_cli.runs.checkpoints import OPTIMIZER
 from abbel_cli.runs.folder import Run
 from abbel_cli.training import advantages, keeper, learner, stack
+from abbel_cli.training.optimizer import Optimizer
 from tests.support.models import CHAT_TEMPLATE, plain_logprobs, stock
 
 
@@ -26,10 +27,9 @@ def metrics(folder):
 
 def assert_same_run(one, other, step):
     assert metrics(one) == metrics(other) and len(metrics(one)) == step
-    for file in [
-        *Path(one, "checkpoints", f"step_{step}").glob("*.safetensors"),
-        Path(one, "checkpoints", f"step_{step}", OPTIMIZER),
-    ]:
+    files = list(Path(one, "checkpoints", f"step_{step}").rglob("*.safetensors"))
+    assert len(files) == 2, "the weights and the optimizer's state"
+    for file in files:
         mine, theirs = load_file(file), load_file(Path(other, *file.parts[1:]))
         assert mine.keys() == theirs.keys() and all(torch.equal(mine[name], theirs[name]) for name in mine)
 
@@ -52,7 +52,8 @@ def test_the_run_folder(abbel, toy_recipe):
     assert (result["run"], result["step"], run.checkpoints.steps()) == (str(run.path), 3, [2, 3])
     assert [(run.checkpoints.path(step) / OPTIMIZER).exists() for step in (2, 3)] == [False, True]
     first, *_, last = run.metrics()
-    promised = "step reward success loss grad_norm kl entropy logprob_gap batch_tokens computed_tokens rollout_s update_s step_s"
+    promised = "step reward success loss grad_norm kl entropy logprob_gap batch_tokens computed_tokens"
+    promised += " rollout_s update_s step_s"
     assert {*promised.split(), "tied_groups", "cut_off_replies", "parse_failures", "end_overflow"} <= first.keys()
     assert first["kl"] == 0 < last["kl"] and last["logprob_gap"] < 1e-4
     episodes = [json.loads(line) for line in run.episode_files()[3].read_bytes().splitlines()]
@@ -88,8 +89,8 @@ def test_a_kill_while_saving_leaves_only_whole_checkpoints(abbel, toy_recipe, mo
     train = ["train", toy_recipe, "--steps", 4, "--save-every", 2]
     abbel(*train, "--out", "straight")
     with monkeypatch.context() as patch:
-        save = learner.Learner.save_optimizer
-        patch.setattr(learner.Learner, "save_optimizer", lambda self, file: 1 / (4 - self.updates) and save(self, file))
+        save = Optimizer.save
+        patch.setattr(Optimizer, "save", lambda self, path: 1 / ("step_4" not in str(path)) and save(self, path))
         patch.setattr("abbel_cli.files._delete", lambda path: None)  # A killed process cleans nothing up.
         with pytest.raises(ZeroDivisionError):
             abbel(*train, "--out", "killed")

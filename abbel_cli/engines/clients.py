@@ -3,7 +3,9 @@
 from contextlib import AsyncExitStack
 
 from abbel_cli.engines.base import Engine
+from abbel_cli.engines.wallet import Wallet
 from abbel_cli.progress import Progress
+from abbel_cli.settings.schema import EvalSettings
 
 
 class Clients(AsyncExitStack):
@@ -12,19 +14,29 @@ class Clients(AsyncExitStack):
     def __init__(self, progress: Progress | None = None) -> None:
         super().__init__()
         self.progress = progress or Progress()
-        self._engines: dict[tuple[str, str | None, str | None], Engine] = {}
+        self.wallet = Wallet(self.progress)
+        self._timeout_s = 900.0
+        self._engines: dict[tuple[str | None, ...], Engine] = {}
 
-    async def model(self, name: str, url: str | None = None, key_env: str | None = None) -> Engine:
+    def follow(self, settings: EvalSettings) -> None:
+        """Hold every server to an evaluation's cap and patience. Call it before opening any."""
+        self.wallet.set_terms(settings.max_cost, settings.prices)
+        self._timeout_s = settings.request_timeout
+
+    async def model(
+        self, name: str, url: str | None = None, key_env: str | None = None, effort: str | None = None
+    ) -> Engine:
         """The model `name` behind an OpenAI-compatible `url`, or without one, loaded in this process."""
-        if (name, url, key_env) not in self._engines:
-            self._engines[name, url, key_env] = await self._open(name, url, key_env)
-        return self._engines[name, url, key_env]
+        if (key := (name, url, key_env, effort)) not in self._engines:
+            self._engines[key] = await self._open(*key)
+        return self._engines[key]
 
-    async def _open(self, name: str, url: str | None, key_env: str | None) -> Engine:
+    async def _open(self, name: str, url: str | None, key_env: str | None, effort: str | None) -> Engine:
         if url:
             from abbel_cli.engines.http import HttpEngine
 
-            return await self.enter_async_context(HttpEngine(url, name, key_env))
+            engine = HttpEngine(url, name, key_env, effort=effort, timeout_s=self._timeout_s, wallet=self.wallet)
+            return await self.enter_async_context(engine)
         from abbel_cli.engines.launch import open_helper
 
         return self.enter_context(open_helper(name))

@@ -1,20 +1,30 @@
 """The client for OpenAI-compatible servers: hosted agents, simulators, judges and parsers all use it."""
 
 import asyncio
-import json
-import os
 import random
+from collections.abc import Callable, Coroutine
+from functools import partial
+from itertools import count
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
+from yarl import URL
 
 from abbel_cli.agent.records import Message, Reply
 from abbel_cli.engines.base import Ruler, Sampling
-from abbel_cli.errors import PromptTooLong, ServiceError, UserError, first_line
+from abbel_cli.engines.completions import Completion, Fault, read_completion
+from abbel_cli.engines.endpoint import Endpoint
+from abbel_cli.engines.receipts import Receipt, Tab
+from abbel_cli.engines.throttle import Throttle
+from abbel_cli.engines.wallet import Wallet
+from abbel_cli.errors import AbbelError, PromptTooLong, ServiceError, UserError, first_line
+from abbel_cli.progress import Progress
 
-PROVIDER_KEYS = {"openrouter.ai": "OPENROUTER_API_KEY", "api.openai.com": "OPENAI_API_KEY"}
-_OVERFLOW_SIGNS = ("context length", "context_length", "context window", "context size", "maximum model length")
+ATTEMPTS_UNTIL_ANSWERED = 6
+"""A server that has never answered is more likely down, or the wrong one."""
+LONGEST_WAIT_S = 600
+_DOUBLINGS = 5
 
 
 class HttpEngine:
@@ -23,67 +33,122 @@ class HttpEngine:
     ruler = Ruler()
 
     def __init__(
-        self, base_url: str, model: str, key_env: str | None = None, attempts: int = 6, backoff_s: float = 0.5
+        self,
+        base_url: str,
+        model: str,
+        key_env: str | None = None,
+        *,
+        effort: str | None = None,
+        timeout_s: float = 900,
+        wallet: Wallet | None = None,
+        attempts: int = 16,
+        backoff_s: float = 0.25,
     ) -> None:
-        url = urlsplit(base_url)
-        if url.scheme not in ("http", "https") or not url.hostname:
-            raise UserError(f"{base_url!r} is not a URL; write it like http://localhost:8000/v1.")
-        self.base_url, self.model, self.attempts, self.backoff_s = base_url.rstrip("/"), model, attempts, backoff_s
-        self._host = url.hostname
-        # A provider's key goes to that provider alone, unless the user names its variable.
-        key_env = key_env or (PROVIDER_KEYS.get(url.hostname) if url.scheme == "https" else None)
-        self._key = os.environ.get(key_env, "").strip() if key_env else ""
-        if key_env and not self._key:
-            raise UserError(f"{key_env} is not set; export it with your key for {url.hostname}.")
+        """With three requests in ten failing, about one in 200 million runs out of 16 attempts."""
+        self.attempts, self.backoff_s = attempts, backoff_s
+        self.endpoint, self.model, self.effort = Endpoint.at(base_url, key_env), model, effort
+        self.timeout_s, self.wallet, self.throttle = timeout_s, wallet or Wallet(Progress()), Throttle()
+        self._url = URL(f"{self.endpoint.url}/chat/completions")
+        self._answered = False
+        self._told: set[str] = set()
 
     async def __aenter__(self) -> "HttpEngine":
+        # Only HTTPS takes a proxy, which then cannot read the key.
+        direct = self._url.scheme == "http" or proxy_bypass(self._url.host or "")
         self._http = aiohttp.ClientSession(
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            proxy=None if direct else getproxies().get("https"),
             connector=aiohttp.TCPConnector(limit=0),
-            timeout=aiohttp.ClientTimeout(total=900, sock_connect=20),
+            timeout=aiohttp.ClientTimeout(total=self.timeout_s, sock_connect=20),
+            cookie_jar=aiohttp.DummyCookieJar(),
         )
         return self
 
     async def __aexit__(self, *error: object) -> None:
+        await self.wallet.drop(self.model)
         await self._http.close()
 
     async def generate(self, messages: list[Message], sampling: Sampling) -> Reply:
-        limit = "max_completion_tokens" if self._host == "api.openai.com" else "max_tokens"
         body = {"model": self.model, "messages": messages, "temperature": sampling.temperature, "top_p": 1}
-        body |= {"seed": sampling.seed % 2**31, **({limit: sampling.max_tokens} if sampling.max_tokens else {})}
-        for attempt in range(self.attempts):
-            try:
-                return await self._post(body)
-            except (aiohttp.ClientError, TimeoutError, ServiceError) as error:
-                cause = first_line(error)
-            if attempt + 1 < self.attempts:
-                await asyncio.sleep(self.backoff_s * 2**attempt * random.uniform(0.5, 1))
-        raise ServiceError(f"{self.base_url} failed {self.attempts} times, the last with: {cause}")
+        body |= {"seed": sampling.seed % 2**31, **self.endpoint.options(sampling.max_tokens, self.effort)}
+        tab = Tab.current()
+        name = tab.name(body) if tab else ""
 
-    async def _post(self, body: dict[str, Any]) -> Reply:
-        async with self._http.post(f"{self.base_url}/chat/completions", json=body, allow_redirects=False) as response:
-            status, text = response.status, await response.text(errors="replace")
-        said = " ".join((text.replace(self._key, "[key]") if self._key else text).split())[:300]
-        if status == 400 and any(sign in text.lower() for sign in _OVERFLOW_SIGNS):
-            raise PromptTooLong
-        if status in (408, 429) or status >= 500:
-            raise ServiceError(f"HTTP {status}: {said}")
-        if status != 200:
+        async def buy() -> Completion:
+            completion = await self._post(body)
+            if tab:
+                tab.receipts.add(Receipt(request=name, model=self.model, completion=completion))
+            self.wallet.count(self.model, completion)
+            return completion
+
+        kept = tab.receipts.earlier.get(name) if tab else None
+        completion = kept.completion if kept else await self._with_retries(partial(self.wallet.pay, self.model, buy))
+        if completion.estimated:
+            self._tell(f"{self.endpoint.url} reports no token counts, so they are estimated from the text's length.")
+        cost = self.wallet.cost_of(self.model, completion)
+        if tab and cost is not None:
+            tab.costs.append(cost)
+        return completion.as_reply(cost)
+
+    async def _with_retries(self, send: Callable[[], Coroutine[Any, Any, Completion]]) -> Completion:
+        attempts = count(1)
+        while True:
+            async with self.throttle:
+                try:
+                    completion = await send()
+                except Fault as fault:
+                    wait_s = self._wait_after(fault, next(attempts))
+                    if fault.overloaded:
+                        self.throttle.refused()
+                        self._tell(f"{self.endpoint.url} is overloaded, so {self.model} gets fewer requests at once.")
+                    # The place stays taken, so that other requests do not rush into it.
+                    await asyncio.sleep(wait_s)
+                else:
+                    self._answered = True
+                    self.throttle.answered()
+                    return completion
+
+    def _wait_after(self, fault: Fault, attempt: int) -> float:
+        """Raises, unless another attempt may help."""
+        url, said = self.endpoint.url, self.endpoint.quote(fault.said)
+        cause = f"HTTP {fault.status}: {said}" if fault.status else said
+        if fault.overflow:
+            raise PromptTooLong from None
+        if fault.moderated:
+            raise ServiceError(f"{url} refused a prompt for its content ({cause})") from None
+        if fault.no_money:
             raise UserError(
-                f"{self.base_url} refused {self.model} with HTTP {status} ({said}); check the URL, model and key."
+                f"The account at {url} is out of credit ({cause}); add some, and repeat the command."
+            ) from None
+        if not fault.passing:
+            fix = (
+                "check the key and the variable that holds it"
+                if fault.status in (401, 403)
+                else "check the URL and the model's name"
             )
+            raise UserError(f"{url} refused {self.model} ({cause}); {fix}.") from None
+        if (fault.wait_s or 0) > LONGEST_WAIT_S:
+            raise AbbelError(
+                f"{url} asks for a wait of {fault.wait_s:.0f} s ({cause}); repeat the command then."
+            ) from None
+        alive = self._answered or fault.status == 429
+        if attempt >= self.attempts or (attempt >= ATTEMPTS_UNTIL_ANSWERED and not alive):
+            raise ServiceError(f"{url} failed {attempt} times, the last with: {cause}") from None
+        return (fault.wait_s or 0) + self.backoff_s * 2 ** min(attempt - 1, _DOUBLINGS) * random.uniform(0.5, 1)
+
+    async def _post(self, body: dict[str, Any]) -> Completion:
         try:
-            answer = json.loads(text)
-            choice, usage = answer["choices"][0], answer.get("usage") or {}
-            if answer.get("error") or choice.get("error") or choice.get("finish_reason") == "error":
-                raise ServiceError(f"an error inside HTTP 200: {said}")
-            return Reply(
-                reply=choice["message"].get("content") or "",
-                prompt_tokens=usage.get("prompt_tokens") or 0,
-                reply_tokens=usage.get("completion_tokens") or 0,
-                reasoning_tokens=(usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0,
-                cut_off=choice.get("finish_reason") == "length",
-                cost=usage.get("cost"),
-            )
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise ServiceError(f"no completion in the reply: {said}") from None
+            # A redirect is refused like any other status, so that prompts and keys go only where the user said.
+            async with self._http.post(
+                self._url, json=body, headers=self.endpoint.headers, allow_redirects=False
+            ) as response:
+                text = (await response.read()).decode(errors="replace")
+        except (aiohttp.ClientError, TimeoutError) as error:
+            # The text of a proxy's refusal holds the proxy's URL, with any password in it.
+            said = error.message if isinstance(error, aiohttp.ClientResponseError) else first_line(error)
+            raise Fault(said) from None
+        return read_completion(response.status, response.headers, text, body["messages"])
+
+    def _tell(self, news: str) -> None:
+        if news not in self._told:
+            self._told.add(news)
+            self.wallet.progress.note(news)

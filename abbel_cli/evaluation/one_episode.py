@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from abbel_cli.agent.episode import Observer, Play
-from abbel_cli.agent.players import ModelPlayer, Player
+from abbel_cli.agent.players import Player
 from abbel_cli.agent.records import Episode
 from abbel_cli.engines.clients import Clients
 from abbel_cli.envs.opening import example_game, open_environment
 from abbel_cli.errors import AbbelError
+from abbel_cli.evaluation.rows import served_player
 from abbel_cli.progress import Progress
 from abbel_cli.runs.folder import Run
 from abbel_cli.settings.recipe import Recipe
@@ -28,6 +29,7 @@ async def play_one(
     setup = recipe.for_evaluation(flags)
     setup = recipe.for_evaluation({**flags, **setup.env_class.variants(setup.env_settings)[0]})
     async with Clients(progress) as clients:
+        clients.follow(setup.settings)
         env = await open_environment(setup, clients)
         await example_game(env, "test", clients)
         name, who = ("you", player(setup.settings)) if player else await _model_player(setup.settings, clients)
@@ -41,9 +43,7 @@ async def play_one(
 
 async def _model_player(settings: EvalSettings, clients: Clients) -> tuple[str, Player]:
     if settings.base_url and settings.model:
-        engine = await clients.model(settings.model, settings.base_url, settings.api_key_env)
-        writer = await clients.model(settings.belief_model) if settings.belief_model else None
-        return settings.model, ModelPlayer(engine, settings, writer)
+        return settings.model, await served_player(settings, clients)
     from abbel_cli.evaluation.stage import Stage
     from abbel_cli.evaluation.subjects import checkpoint_subject, model_subject
     from abbel_cli.models.defaults import default_model

@@ -1,17 +1,25 @@
-"""Playing what one summary row still needs. Local and hosted models both come through here."""
+"""Playing what summary rows still need. Local and hosted models both come through here."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from math import fsum
+from pathlib import Path
 from typing import Any
 
 from abbel_cli.agent.batch import play_all
 from abbel_cli.agent.episode import Play
-from abbel_cli.agent.players import Player
+from abbel_cli.agent.players import ModelPlayer, Player
 from abbel_cli.agent.records import Episode
+from abbel_cli.engines.clients import Clients
+from abbel_cli.engines.receipts import Tab
 from abbel_cli.envs.base import Environment
+from abbel_cli.envs.opening import example_game, open_environment
+from abbel_cli.errors import AbbelError, require
 from abbel_cli.evaluation.store import Cell, EvalStore
-from abbel_cli.progress import Progress
-from abbel_cli.settings.recipe import Setup
+from abbel_cli.runs.folder import Run
+from abbel_cli.runs.tracking import Tracker
+from abbel_cli.seeds import derive_seed
+from abbel_cli.settings.recipe import Recipe, Setup
 from abbel_cli.settings.schema import EvalSettings
 
 
@@ -36,25 +44,129 @@ class RowJob:
         return {**self.setup.values(), "weights": self.weights}
 
 
-async def play_rows(jobs: Sequence[tuple[RowJob, Player]], progress: Progress) -> None:
-    """All the rows at once, within the first one's concurrency. Equal indices are equal tasks in every row."""
-    stores: dict[int, EvalStore] = {}
-    for job, _ in jobs:
-        job.store.begin(job.cell, job.settings, job.env.data_files(), job.env.baselines())
+class _RowPlay(Play):
+    """An episode that ends up in its row's folder, as does each reply that a server gives for it."""
 
-    def plays() -> Iterator[Play]:
-        for job, player in jobs:
-            for index in job.missing:
-                play = Play(job.env, player, job.setup.settings, "test", index)
-                job.cell.label(play.episode)
-                stores[id(play.episode)] = job.store
-                yield play
+    def __init__(self, job: RowJob, player: Player, index: int) -> None:
+        super().__init__(job.env, player, job.setup.settings, "test", index)
+        self.job = job
+        job.cell.label(self.episode)
 
-    def done(episode: Episode) -> None:
-        stores.pop(id(episode)).add(episode)
-        progress.advance()
+    async def run(self) -> Episode:
+        with Tab(self.job.store.receipts, f"{self.job.cell.key} {self.episode.index}").running() as tab:
+            episode = await super().run()
+        if tab.costs:
+            episode.metrics["api_cost"] = fsum(tab.costs)
+        self.job.store.add(episode)
+        return episode
 
-    await play_all(plays(), jobs[0][0].setup.settings.concurrency, done)
-    for job, _ in jobs:
-        job.missing = []
-        job.store.write_summary()
+
+async def served_player(settings: EvalSettings, clients: Clients) -> Player:
+    """The model behind --base-url."""
+    engine = await clients.model(
+        str(settings.model), settings.base_url, settings.api_key_env, settings.reasoning_effort
+    )
+    writer = await clients.model(settings.belief_model) if settings.belief_model else None
+    return ModelPlayer(engine, settings, writer)
+
+
+class Rows:
+    """The rows of one command, with the folders and environments that they share."""
+
+    def __init__(self, clients: Clients) -> None:
+        self.clients, self.progress = clients, clients.progress
+        self.stores: dict[Path, EvalStore] = {}
+        self.runs: dict[Path, Run] = {}
+        """For each folder, the run that it is about."""
+        self._tracked: dict[Path, EvalSettings] = {}
+        self._envs: dict[str, Environment] = {}
+
+    async def jobs(
+        self,
+        recipe: Recipe,
+        flags: Mapping[str, Any],
+        out: Path,
+        model: str,
+        weights: str | None = None,
+        step: int | None = None,
+        run: Run | None = None,
+    ) -> list[RowJob]:
+        """One for each of the environment's variants."""
+        setup, jobs = recipe.for_evaluation(flags), []
+        self.clients.follow(setup.settings)
+        if setup.settings.wandb:
+            require("wandb", "wandb")
+            self._tracked.setdefault(out, setup.settings)
+        if run:
+            self.runs.setdefault(out, run)
+        for variant in setup.env_class.variants(setup.env_settings):
+            varied = recipe.for_evaluation({**flags, **variant})
+            if (key := varied.target + varied.env_settings.model_dump_json()) not in self._envs:
+                self._envs[key] = await self.open_environment(varied)
+            if out not in self.stores:
+                self.stores[out] = self.open_store(out)
+            env = self._envs[key]
+            cell = Cell(env.name, model, varied.settings.mode, step, run.name if run else None, dict(variant))
+            jobs.append(RowJob(self.stores[out], cell, varied, env, weights))
+        return jobs
+
+    async def open_environment(self, setup: Setup[EvalSettings]) -> Environment:
+        env = await open_environment(setup, self.clients)
+        await example_game(env, "test", self.clients)
+        return env
+
+    def open_store(self, out: Path) -> EvalStore:
+        """What its replies have cost counts towards --max-cost, so repeating a command spends no more."""
+        store = self.clients.enter_context(EvalStore.open(out))
+        for receipt in store.receipts.earlier.values():
+            self.clients.wallet.count(receipt.model, receipt.completion)
+        return store
+
+    async def play_served(self, jobs: Sequence[RowJob]) -> None:
+        cast = [(job, await served_player(job.setup.settings, self.clients)) for job in jobs if job.missing]
+        total, missing = sum(job.setup.settings.episodes for job in jobs), sum(len(job.missing) for job in jobs)
+        if missing < total:
+            self.progress.note(f"{jobs[0].store.folder} already holds {total - missing} of the {total} episodes.")
+        if cast:
+            self.progress.begin("Evaluating", total, total - missing)
+            await self.play(cast)
+
+    async def play(self, cast: Sequence[tuple[RowJob, Player]]) -> None:
+        """All the rows at once, task by task, so that a job which stops early leaves rows that can be compared."""
+        for job, _ in cast:
+            job.store.begin(job.cell, job.settings, job.env.data_files(), job.env.baselines())
+        order = sorted((index, row) for row, (job, _) in enumerate(cast) for index in job.missing)
+        plays = (_RowPlay(*cast[row], index) for index, row in order)
+        try:
+            await play_all(plays, cast[0][0].setup.settings.concurrency, lambda episode: self.progress.advance())
+        except AbbelError:
+            await self.clients.wallet.collect()
+            self._tell_spending()
+            raise
+        for job, _ in cast:
+            job.missing = []
+        for store in {job.store for job, _ in cast}:
+            store.write_summary()
+
+    def finish(self) -> list[dict[str, Any]]:
+        """Every row of the folders."""
+        rows = {out: store.rows() for out, store in self.stores.items()}
+        for out, settings in self._tracked.items():
+            run = self.runs.get(out)
+            name = f"{run.name}/{out.name}" if run else out.name
+            identity = f"{derive_seed(str(out.resolve()), run.info()['id'] if run else ''):x}"
+            with Tracker(settings.wandb_project, identity, out, name, settings.model_dump(), self.progress) as tracker:
+                tracker.log_summary(rows[out])
+        self._tell_spending()
+        everything = [row for some in rows.values() for row in some]
+        if errors := sum(row["errors"] for row in everything):
+            self.progress.note(
+                f"Episodes that failed are left out of the means ({errors}); repeat the command to play them."
+            )
+        return everything
+
+    def _tell_spending(self) -> None:
+        if (totals := self.clients.wallet.totals())["replies"]:
+            cost = f"cost {totals['cost']:.4f}" if "cost" in totals else "cost not reported"
+            folders = ", ".join(map(str, self.stores))
+            self.progress.note(f"{folders} holds {totals['replies']:,} replies: {totals['tokens']:,} tokens, {cost}.")

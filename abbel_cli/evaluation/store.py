@@ -1,6 +1,7 @@
 """An evaluation folder. Episodes are appended as they end, so repeating a command plays only what is missing."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,13 +12,18 @@ from typing import Any, BinaryIO
 from pydantic import ValidationError
 
 from abbel_cli.agent.records import Episode
+from abbel_cli.engines.receipts import Receipts
 from abbel_cli.errors import UserError
 from abbel_cli.evaluation.metrics import Figures, episode_figures, summarize
 from abbel_cli.files import claimed, complete_lines, published, write_text
 from abbel_cli.runs.folder import FORMAT, hashes, read_manifest, refuse_changed_data, refuse_changes
+from abbel_cli.seeds import derive_seed
 
 EVAL_MARKER = "eval.json"
-FREE_TO_CHANGE = ("episodes", "concurrency", "engine", "api_key_env", "max_cost", "wandb", "wandb_project")
+FREE_TO_CHANGE = (
+    *("episodes", "concurrency", "engine", "wandb", "wandb_project"),
+    *("base_url", "api_key_env", "max_cost", "prices", "request_timeout"),
+)
 
 
 @dataclass(frozen=True)
@@ -52,8 +58,18 @@ def read_episodes(file: Path) -> Iterator[Episode]:
             raise UserError(f"{file}, line {number}, is not an episode; delete that line.") from None
 
 
+def folder_name(stem: str, flags: Mapping[str, Any], *also: str | None) -> str:
+    """A name that the same settings always lead to, and others do not. `also` tells folders apart unseen."""
+    parts = [stem, *(f"{name}={value}" for name, value in sorted(flags.items()) if name not in FREE_TO_CHANGE)]
+    plain = re.sub(r"[^\w.=,-]+", "_", name := "-".join(parts))[:60]
+    return plain if plain == name and not any(also) else f"{plain}-{derive_seed(name, *map(str, also)) % 16**6:06x}"
+
+
 class EvalStore:
-    """`eval.json` holds each row's settings, `episodes.jsonl` its episodes, and `summary.json` what they add up to."""
+    """`eval.json` holds each row's settings, `episodes.jsonl` its episodes, and `summary.json` what they add up to.
+
+    `replies.jsonl` holds every reply of a server, those of unfinished episodes included.
+    """
 
     _log: BinaryIO
 
@@ -61,6 +77,7 @@ class EvalStore:
         self.folder = folder
         marker = folder / EVAL_MARKER
         self._manifest: dict[str, Any] = read_manifest(marker)["cells"] if marker.exists() else {}
+        self.receipts = Receipts(folder / "replies.jsonl")
         self._cells: dict[str, Cell] = {}
         self._figures: dict[str, dict[int, Figures]] = defaultdict(dict)
         for episode in read_episodes(folder / "episodes.jsonl"):
@@ -75,6 +92,7 @@ class EvalStore:
             try:
                 yield store
             finally:
+                store.receipts.close()
                 if hasattr(store, "_log"):
                     store._log.close()
                     store.write_summary()

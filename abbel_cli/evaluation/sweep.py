@@ -1,28 +1,20 @@
 """One `abbel eval`: every checkpoint of some runs, or one model, on the same seeded tasks."""
 
 import asyncio
-import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from abbel_cli.agent.players import ModelPlayer
 from abbel_cli.engines.clients import Clients
-from abbel_cli.envs.base import Environment
-from abbel_cli.envs.opening import example_game, open_environment
-from abbel_cli.errors import UserError, require
-from abbel_cli.evaluation.rows import RowJob, play_rows
-from abbel_cli.evaluation.store import FREE_TO_CHANGE, Cell, EvalStore
+from abbel_cli.errors import UserError
+from abbel_cli.evaluation.rows import RowJob, Rows
+from abbel_cli.evaluation.store import folder_name
 from abbel_cli.files import unused
 from abbel_cli.progress import Progress
 from abbel_cli.runs.folder import Run
-from abbel_cli.runs.tracking import Tracker
-from abbel_cli.seeds import derive_seed
-from abbel_cli.settings.recipe import Recipe, Setup, load_recipe
-from abbel_cli.settings.schema import EvalSettings
+from abbel_cli.settings.recipe import Recipe, load_recipe
 
 if TYPE_CHECKING:
     from abbel_cli.evaluation.stage import Stage
@@ -81,18 +73,14 @@ async def evaluate(request: EvalRequest, progress: Progress) -> EvalResult:
     async with Clients(progress) as clients:
         sweep = _Sweep(request, clients)
         await (sweep.checkpoints() if request.ckpts else sweep.one_model())
-        sweep.track()
-        rows = [row for store in sweep.stores.values() for row in store.rows()]
-        return EvalResult(rows, list(sweep.stores), list(sweep.problems))
+        return EvalResult(sweep.rows.finish(), list(sweep.rows.stores), list(sweep.problems))
 
 
 class _Sweep:
     def __init__(self, request: EvalRequest, clients: Clients) -> None:
         self.request, self.clients, self.progress = request, clients, clients.progress
-        self.stores: dict[Path, EvalStore] = {}
+        self.rows = Rows(clients)
         self.problems: dict[str, None] = {}
-        self._envs: dict[str, Environment] = {}
-        self._tracked: dict[Path, tuple[EvalSettings, Run | None]] = {}
         self._stage: Stage | None = None
 
     async def one_model(self, model: str | None = None) -> None:
@@ -101,14 +89,12 @@ class _Sweep:
         recipe = self.request.recipe_for(run)
         flags = {"revision": None, **self.request.flags, "model": model} if model else self.request.flags
         setup = recipe.for_evaluation(flags)
-        settings, out = setup.settings, self.request.out or unused(Path("evals") / recipe.name)
+        settings = setup.settings
         if settings.base_url and settings.model:
-            engine = await self.clients.model(settings.model, settings.base_url, settings.api_key_env)
-            writer = await self.clients.model(settings.belief_model) if settings.belief_model else None
-            jobs = await self._jobs(recipe, flags, out, settings.model)
-            self.progress.begin("Evaluating", sum(len(job.missing) for job in jobs))
-            await play_rows([(job, ModelPlayer(engine, job.setup.settings, writer)) for job in jobs], self.progress)
-            return
+            # Replies may cost money, so the same command finds its folder again.
+            out = self.request.out or Path("evals") / folder_name(recipe.name, self.request.flags, settings.base_url)
+            return await self.rows.play_served(await self.rows.jobs(recipe, flags, out, settings.model))
+        out = self.request.out or unused(Path("evals") / recipe.name)
         from abbel_cli.evaluation.subjects import model_subject
         from abbel_cli.models.defaults import default_model
         from abbel_cli.models.machine import Machine
@@ -116,7 +102,7 @@ class _Sweep:
         subject = model_subject(settings.model or default_model(Machine.detect()), settings.revision)
         if not settings.model:
             self.progress.note(f"Chosen for this machine: model {subject.name}.")
-        jobs = await self._jobs(recipe, {**flags, "model": subject.name}, out, subject.name, subject.fingerprint())
+        jobs = await self.rows.jobs(recipe, {**flags, "model": subject.name}, out, subject.name, subject.fingerprint())
         await self._play([(subject, job) for job in jobs])
 
     async def checkpoints(self) -> None:
@@ -163,40 +149,9 @@ class _Sweep:
             except UserError as problem:
                 self.problems[str(problem)] = None
                 continue
-            jobs = await self._jobs(recipe, self.request.flags, out, subject.name, weights, step, run)
+            jobs = await self.rows.jobs(recipe, self.request.flags, out, subject.name, weights, step, run)
             work += [(subject, job) for job in jobs]
         return work
-
-    async def _jobs(
-        self,
-        recipe: Recipe,
-        flags: Mapping[str, Any],
-        out: Path,
-        model: str,
-        weights: str | None = None,
-        step: int | None = None,
-        run: Run | None = None,
-    ) -> list[RowJob]:
-        """One for each of the environment's variants."""
-        setup, jobs = recipe.for_evaluation(flags), []
-        if setup.settings.wandb:
-            require("wandb", "wandb")
-        for variant in setup.env_class.variants(setup.env_settings):
-            varied = recipe.for_evaluation({**flags, **variant})
-            env = await self._environment(varied)
-            if out not in self.stores:
-                self.stores[out] = self.clients.enter_context(EvalStore.open(out))
-                self._tracked[out] = (setup.settings, run)
-            cell = Cell(env.name, model, varied.settings.mode, step, run.name if run else None, dict(variant))
-            jobs.append(RowJob(self.stores[out], cell, varied, env, weights))
-        return jobs
-
-    async def _environment(self, setup: Setup[EvalSettings]) -> Environment:
-        key = setup.target + setup.env_settings.model_dump_json()
-        if key not in self._envs:
-            self._envs[key] = await open_environment(setup, self.clients)
-            await example_game(self._envs[key], "test", self.clients)
-        return self._envs[key]
 
     async def _play(self, work: list[tuple["Subject", RowJob]]) -> None:
         from abbel_cli.evaluation.stage import Stage
@@ -204,7 +159,7 @@ class _Sweep:
         if not (work := [(subject, job) for subject, job in work if job.missing]):
             return
         if self._stage is None:
-            runs = [run for _, run in self._tracked.values() if run]
+            runs = self.rows.runs.values()
             rank = max([s.lora_rank for s, _ in work] + [run.info()["settings"]["lora_rank"] for run in runs])
             self._stage = self.clients.enter_context(
                 Stage(self.clients, rank, max(j.setup.settings.context for _, j in work))
@@ -216,27 +171,9 @@ class _Sweep:
             for start in range(0, len(pairs), size):
                 batch = pairs[start : start + size]
                 async with self._stage.players([(subject, job.setup.settings) for subject, job in batch]) as players:
-                    await play_rows([(job, player) for (_, job), player in zip(batch, players)], self.progress)
-
-    def track(self) -> None:
-        for out, (settings, run) in self._tracked.items():
-            if settings.wandb:
-                name = f"{run.name}/{out.name}" if run else out.name
-                identity = f"{derive_seed(str(out.resolve()), run.info()['id'] if run else ''):x}"
-                with Tracker(
-                    settings.wandb_project, identity, out, name, settings.model_dump(), self.progress
-                ) as tracker:
-                    tracker.log_summary(self.stores[out].rows())
+                    await self.rows.play([(job, player) for (_, job), player in zip(batch, players)])
 
 
 def _folder_name(request: EvalRequest) -> str:
     """`test` for a run's own test; otherwise a name that the same overrides always lead to."""
-    overrides = {name: value for name, value in sorted(request.flags.items()) if name not in FREE_TO_CHANGE}
-    parts = [Path(request.target).stem] if request.target else []
-    parts += [f"{name}={value}" for name, value in overrides.items()]
-    plain = re.sub(r"[^\w.=,-]+", "_", name := "-".join(["test", *parts]))[:60]
-    return (
-        plain
-        if plain == name
-        else f"{plain}-{derive_seed(json.dumps([request.target, overrides], default=str)) % 16**6:06x}"
-    )
+    return folder_name(f"test-{Path(request.target).stem}" if request.target else "test", request.flags)

@@ -1,0 +1,168 @@
+"""Reading what an OpenAI-compatible server sends back: a completion, or a fault and what to do about it."""
+
+import math
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from abbel_cli.agent.records import Message, Reply
+
+_CHARACTERS_PER_TOKEN = 4
+_OVERFLOW_SIGNS = (
+    *("context length", "context_length", "context window", "context size"),
+    *("maximum model length", "prompt is too long"),
+)
+
+
+@dataclass
+class Fault(Exception):
+    """A request that gave no completion."""
+
+    said: str
+    status: int | None = None
+    """The HTTP status, or the code of an error inside HTTP 200. None if there was neither."""
+    wait_s: float | None = None
+    """How long the server asked us to wait."""
+    code: str = ""
+
+    @property
+    def no_money(self) -> bool:
+        """A 402 that names a wait is only a limit on what may be in flight."""
+        return "insufficient_quota" in self.code or (self.status == 402 and self.wait_s is None)
+
+    @property
+    def overflow(self) -> bool:
+        return self.status in (400, 413) and any(sign in f"{self.code} {self.said}".lower() for sign in _OVERFLOW_SIGNS)
+
+    @property
+    def moderated(self) -> bool:
+        """This prompt was refused for its content; others will be answered."""
+        return self.status in (400, 403) and any(sign in self.said.lower() for sign in ("flagged", "moderation"))
+
+    @property
+    def passing(self) -> bool:
+        return not self.no_money and (self.status is None or self.status in (402, 408, 429) or self.status >= 500)
+
+    @property
+    def overloaded(self) -> bool:
+        return self.status in (402, 429, 503)
+
+
+class Completion(Reply):
+    """All that a request bought."""
+
+    reasoning: str | None = None
+    """The text, or a summary of it. It is never counted where the server reports a number."""
+    estimated: bool = False
+    """The server reported no token counts."""
+
+    def as_reply(self, cost: float | None) -> Reply:
+        return Reply(**{**dict(self), "cost": cost})
+
+
+class _Wire(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class _Error(_Wire):
+    code: int | str | None = None
+    type: str | None = None
+    message: Any = None
+    metadata: Any = None
+
+
+class _Part(_Wire):
+    text: str | None = None
+    summary: Any = None
+
+
+class _Message(_Wire):
+    content: str | list[_Part] | None = None
+    refusal: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    reasoning_details: list[_Part] | None = None
+
+
+class _Choice(_Wire):
+    message: _Message = _Message()
+    finish_reason: str | None = None
+    error: _Error | str | None = None
+
+
+class _Details(_Wire):
+    reasoning_tokens: int | None = None
+
+
+class _Usage(_Wire):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    completion_tokens_details: _Details | None = None
+    cost: float | None = None
+
+
+class _Answer(_Wire):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: _Error | str | None = None
+
+
+def read_completion(status: int, headers: Mapping[str, str], text: str, asked: list[Message]) -> Completion:
+    """Raises a Fault for anything else. What arrives with HTTP 200 may be a failure too."""
+    answer = _Answer()
+    with suppress(ValidationError):
+        answer = _Answer.model_validate_json(text)
+    choice = answer.choices[0] if answer.choices else _Choice()
+    error = answer.error or choice.error
+    if status != 200 or error:
+        detail = error if isinstance(error, _Error) else _Error(message=error or text)
+        inner = int(detail.code or 0) if str(detail.code).isdecimal() else None
+        said = f"{detail.message or text} {detail.metadata or ''}"
+        raise Fault(said, inner if status == 200 else status, _wait_s(headers), f"{detail.code} {detail.type}")
+    completion = _completion(choice, answer.usage or _Usage(), asked)
+    if choice.finish_reason == "error" or not (choice.finish_reason or completion.reply or completion.reply_tokens):
+        raise Fault(f"no completion in the reply: {text}")
+    return completion
+
+
+def _completion(choice: _Choice, usage: _Usage, asked: list[Message]) -> Completion:
+    message = choice.message
+    content = message.content if isinstance(message.content, str) else _joined(message.content)
+    reply = content or message.refusal or ""
+    thought = message.reasoning or message.reasoning_content or _joined(message.reasoning_details)
+    prompt, total = usage.prompt_tokens, usage.completion_tokens
+    if prompt is None:
+        prompt = math.ceil(sum(len(one["content"]) for one in asked) / _CHARACTERS_PER_TOKEN)
+    if total is None:
+        total = math.ceil(len(reply + thought) / _CHARACTERS_PER_TOKEN)
+    reasoning = usage.completion_tokens_details.reasoning_tokens if usage.completion_tokens_details else None
+    if reasoning is None:
+        reasoning = round(total * len(thought) / max(len(reply + thought), 1))
+    return Completion(
+        reply=reply,
+        prompt_tokens=prompt,
+        reply_tokens=total + (reasoning if reasoning > total else 0),  # Some servers count the two apart.
+        reasoning_tokens=reasoning,
+        cut_off=choice.finish_reason in ("length", "content_filter"),
+        cost=usage.cost,
+        reasoning=thought or None,
+        estimated=None in (usage.prompt_tokens, usage.completion_tokens),
+    )
+
+
+def _joined(parts: list[_Part] | None) -> str:
+    return "".join(part.text or str(part.summary or "") for part in parts or [])
+
+
+def _wait_s(headers: Mapping[str, str]) -> float | None:
+    for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
+        with suppress(KeyError, ValueError):
+            return max(0.0, float(headers[name]) / per_second)
+    with suppress(KeyError, ValueError):
+        return max(0.0, parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time())
+    return None

@@ -1,0 +1,137 @@
+"""One `abbel frontier-eval`: hosted models × games × modes, on the same seeded instances."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from abbel_cli.data.games import GAMES, game_named_by
+from abbel_cli.engines.clients import Clients
+from abbel_cli.engines.endpoint import OPENROUTER, OPENROUTER_URL, provider_of, refuse_secrets
+from abbel_cli.envs.base import Environment
+from abbel_cli.envs.games.base import PaprikaEnvironment
+from abbel_cli.envs.opening import example_game
+from abbel_cli.errors import UserError
+from abbel_cli.evaluation.frontier_prompts import frontier_prompts
+from abbel_cli.evaluation.rows import RowJob, Rows
+from abbel_cli.evaluation.store import EvalStore, folder_name
+from abbel_cli.progress import Progress
+from abbel_cli.settings.recipe import Recipe, Setup, load_recipe, merge, validate
+from abbel_cli.settings.schema import EvalSettings, PlaySettings
+
+MODES = ("history", "both", "belief")
+DEFAULTS = {
+    "base_url": OPENROUTER_URL,
+    "episodes": 40,
+    "concurrency": 100,
+    "temperature": 0.7,
+    "max_reply_tokens": None,
+    "keep_reasoning": False,
+}
+
+
+def load_game(target: str) -> Recipe:
+    """A PAPRIKA file that is named after its game, or any TARGET that `abbel eval` takes."""
+    file = Path(target).expanduser()
+    if file.suffix.lower() != ".json":
+        return load_recipe(target.replace("-", "_") if target.replace("-", "_") in GAMES else target)
+    if not file.is_file():
+        raise UserError(f"There is no file {target}; check the path.")
+    if (game := game_named_by(file)) is None:
+        raise UserError(
+            f"The name of {target} does not say which game it is; pass one of {', '.join(GAMES)}, with --data {target}."
+        )
+    return replace(load_recipe(game), values={"data": str(file)})
+
+
+@dataclass(frozen=True)
+class FrontierRequest:
+    games: Sequence[str]
+    models: Sequence[str]
+    modes: Sequence[str] = MODES
+    flags: Mapping[str, Any] = field(default_factory=dict)
+    """Settings of `abbel eval`, and of the games. A game ignores those that only others have."""
+    belief_words: int | None = None
+    out: Path | None = None
+
+    @property
+    def folder(self) -> Path:
+        """By default, one that the same command finds again. More games, models or modes join it."""
+        words = {"belief_words": self.belief_words} if self.belief_words else {}
+        return self.out or Path("evals") / folder_name("frontier", {**self.flags, **words}, self.flags.get("base_url"))
+
+    def cells(self) -> Iterator[tuple[Recipe, dict[str, Any]]]:
+        """Each row's recipe and flags."""
+        refuse_secrets(self.flags)
+        if not self.models:
+            raise UserError("Name the models to evaluate, as in --model deepseek/deepseek-chat,google/gemini-2.5-pro.")
+        recipes = [load_game(game) for game in dict.fromkeys(self.games)]
+        names = [recipe.env_class.name for recipe in recipes]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise UserError(f"Two of the games are {twice}, and a folder holds one of each; evaluate them one by one.")
+        modes = dict.fromkeys(validate(PlaySettings, {"mode": mode}).mode for mode in self.modes)
+        of_games = {name for recipe in recipes for name in recipe.env_class.Settings.model_fields}
+        for recipe, model, mode in product(recipes, dict.fromkeys(self.models), modes):
+            foreign = of_games - recipe.env_class.Settings.model_fields.keys()
+            flags = {name: value for name, value in self.flags.items() if name not in foreign}
+            defaults = {**DEFAULTS, "prompts": frontier_prompts(model, mode, self.belief_words)}
+            defaults |= _server_defaults(recipe, merge(DEFAULTS, recipe.values, recipe.test, flags))
+            yield replace(recipe, values=merge(defaults, recipe.values)), {**flags, "model": model, "mode": mode}
+
+
+def _server_defaults(recipe: Recipe, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Only OpenRouter takes an effort for any model. A simulator shares the agent's server, and only there its key."""
+    url = given["base_url"]
+    if not url:
+        raise UserError("frontier-eval plays through a server; drop --base-url null, or use `abbel eval`.")
+    defaults = {"reasoning_effort": "high"} if provider_of(url) == OPENROUTER else {}
+    has_simulator = {"simulator_url", "simulator_key_env"} <= recipe.env_class.Settings.model_fields.keys()
+    if has_simulator and given.get("simulator_url", url) == url:
+        return {**defaults, "simulator_url": url, "simulator_key_env": given.get("api_key_env")}
+    return defaults
+
+
+async def _jobs(request: FrontierRequest, rows: Rows) -> list[RowJob]:
+    jobs = []
+    for recipe, flags in request.cells():
+        jobs += await rows.jobs(recipe, flags, request.folder, flags["model"])
+    for job in {job.cell.env: job for job in jobs if isinstance(job.env, PaprikaEnvironment)}.values():
+        if (size := len(job.env.tasks("test"))) < job.setup.settings.episodes:
+            rows.progress.note(f"{job.cell.env} has only {size} instances, so some are played more than once.")
+    return jobs
+
+
+async def frontier_eval(request: FrontierRequest, progress: Progress) -> list[dict[str, Any]]:
+    """Play what the folder still lacks, and return all its rows."""
+    async with Clients(progress) as clients:
+        rows = Rows(clients)
+        await rows.play_served(await _jobs(request, rows))
+        return rows.finish()
+
+
+class _DryRows(Rows):
+    """Writes nothing, and opens no game's simulator, so it needs no key."""
+
+    async def open_environment(self, setup: Setup[EvalSettings]) -> Environment:
+        if issubclass(setup.env_class, PaprikaEnvironment):
+            return setup.environment()
+        return await super().open_environment(setup)
+
+    def open_store(self, out: Path) -> EvalStore:
+        return EvalStore(out)
+
+
+async def call_bounds(request: FrontierRequest, progress: Progress) -> list[dict[str, Any]]:
+    """For each row, the most replies that its missing episodes can buy. Failed requests are not billed."""
+    bounds = []
+    async with Clients(progress) as clients:
+        for job in await _jobs(request, _DryRows(clients)):
+            turns, episodes = (await example_game(job.env, "test", clients)).max_turns, len(job.missing)
+            agent = episodes * job.setup.settings.call_limit(turns, training=False)
+            others = episodes * turns * getattr(job.env, "calls_per_turn", 0)
+            about = {"env": job.cell.env, "model": job.cell.model, "mode": job.cell.mode, **job.cell.variant}
+            bounds.append(
+                {**about, "episodes": episodes, "agent_calls": agent, "game_calls": others, "max_calls": agent + others}
+            )
+    return bounds

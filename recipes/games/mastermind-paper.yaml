@@ -1,0 +1,3 @@
+# Mastermind as the paper plays it, with PAPRIKA's codes and rules. Run `abbel prepare-data games` first.
+env: mastermind
+data: data/games

@@ -4,7 +4,6 @@ Takes the flags of `abbel bench`. The last line printed is JSON.
 """
 
 import asyncio
-import gc
 import json
 import sys
 from collections.abc import Mapping
@@ -57,8 +56,7 @@ def compare(*, flags: Mapping[str, Any]) -> None:
             for name, contestant in (("abbel", ours), ("upstream", upstreams)):
                 times[name].append(asyncio.run(contestant(rig, step)))
                 print(f"{name}, step {step + 1}: {times[name][-1]['step_s']:.1f} s", file=sys.stderr, flush=True)
-                gc.collect()
-                rig.budget.machine.release_cache()
+                rig.budget.machine.release_memory()
         calls = fmean(sum(len(episode.calls) for episode in rig.work(step)) for step in range(options.steps))
     mean = {name: {phase: fmean(run[phase] for run in runs) for phase in runs[0]} for name, runs in times.items()}
     ratios = {phase.removesuffix("_s"): mean["upstream"][phase] / mean["abbel"][phase] for phase in mean["abbel"]}

@@ -54,7 +54,7 @@ class Upstream:
         for turn in range(max(len(episode.calls) for episode in work)):
             live = [episode for episode in work if turn < len(episode.calls)]
             calls = [episode.calls[turn] for episode in live]
-            # A dummy's prompt is all cached and its reply is as long as a real one of this turn, so it never lengthens it.
+            # A dummy's prompt is all cached, and its reply is as long as a real one, so it never lengthens the turn.
             dummies = [
                 PlannedCall(calls[0].prompt[:INSTRUCTION_TOKENS], rng.choice(calls).reply_tokens)
                 for _ in work[len(live) :]

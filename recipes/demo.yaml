@@ -19,6 +19,7 @@ kl_coef: 0
 entropy_coef: 0
 
 # A model this small learns from the warm start, not from instructions, so every token that is not data is cut.
+# The first belief is written out, so change it if you change the lock.
 prompts:
   tags: false
   system: "Lock"

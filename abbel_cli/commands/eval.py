@@ -40,8 +40,8 @@ def recipe_named_in(args: list[str]) -> Recipe | None:
         for flag in ("--ckpts", "--model")
         if (path := value_of(flag, args[place:]))
     ]
-    for path in paths:
-        run = Run.holding(path)[0] or Run(path)
+    for folder in paths:
+        run = Run.holding(folder)[0] or Run(folder)
         if run.exists:
             return run.recipe(trust)
     return None

@@ -1,6 +1,5 @@
 """Choosing and starting a local engine."""
 
-import gc
 import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,8 +35,7 @@ def open_sampler(kind: str, budget: Budget, context: int, adapters: int = 1, sle
         yield Sampler(backend)
     finally:
         backend.close()
-        gc.collect()
-        budget.machine.release_cache()
+        budget.machine.release_memory()
 
 
 @contextmanager

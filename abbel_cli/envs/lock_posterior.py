@@ -9,7 +9,8 @@ from abbel_cli.envs.posterior import Candidates, Posterior, position_names
 
 Mark = Literal["correct", "elsewhere", "absent"]
 REQUIRED = "has"
-Left, Right = TypeVar("Left"), TypeVar("Right")
+Left = TypeVar("Left")
+Right = TypeVar("Right")
 
 
 def feedback(guess: str, secret: str) -> list[Mark]:

@@ -61,11 +61,11 @@ def means(episodes: Iterable[Episode]) -> dict[str, Any]:
 
 def step_metrics(episodes: Sequence[Episode]) -> dict[str, Any]:
     """What a training step's episodes show."""
-    rewards = defaultdict(set)
+    rewards: dict[int | None, set[float | None]] = defaultdict(set)
     for episode in episodes:
         rewards[episode.group] |= set() if episode.failed else {episode.reward}
     calls = [call for episode in episodes for call in episode.calls]
-    metrics = {
+    metrics: dict[str, Any] = {
         **means(episodes),
         "tied_groups": fmean(len(distinct) < 2 for distinct in rewards.values()),
         "cut_off_replies": fmean([call.cut_off for call in calls] or [0]),

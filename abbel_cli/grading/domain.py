@@ -74,7 +74,8 @@ class BeliefParser:
         )
         if right < LEAST_ACCURACY * _TRIALS:
             raise UserError(
-                f"The belief parser ({name}) read {right} of {_TRIALS} known beliefs, under the {LEAST_ACCURACY:.0%} needed; "
+                f"The belief parser ({name}) read {right} of {_TRIALS} known beliefs, "
+                f"under the {LEAST_ACCURACY:.0%} needed; "
                 "name a stronger --parser-model, or warm-start the teacher's notation with --parser-model none."
             )
         return right / _TRIALS

@@ -1,6 +1,7 @@
 """The device that this process computes on."""
 
 import ctypes
+import gc
 import platform
 from dataclasses import dataclass
 from functools import cache
@@ -56,7 +57,9 @@ class Machine:
         if self.device.type != "cpu":
             torch.accelerator.synchronize()
 
-    def release_cache(self) -> None:
+    def release_memory(self) -> None:
+        """Free a model that is no longer used. Its modules refer to each other, so counting references will not."""
+        gc.collect()
         if self.has_gpu:
             torch.cuda.empty_cache()
 

@@ -112,7 +112,8 @@ def refuse_changes(folder: Path, before: Mapping[str, Any], now: Mapping[str, An
     for name in sorted(before.keys() & now.keys() - set(free)):
         old, new = before[name], now[name]
         if isinstance(old, dict) and isinstance(new, dict):
-            refuse_changes(folder, *({f"{name}.{k}": v for k, v in part.items()} for part in (old, new)), ())
+            old, new = ({f"{name}.{key}": value for key, value in section.items()} for section in (old, new))
+            refuse_changes(folder, old, new, ())
         elif old != new:
             raise UserError(f"{folder} was started with {name} = {old!r}, not {new!r}; keep that, or pass a new --out.")
 

@@ -65,6 +65,8 @@ class Recipe:
     def overridden(self, flags: Mapping[str, Any]) -> "Recipe":
         """The recipe under these flags. A grader's file is fixed to the folder that it was named from."""
         values = merge(self.values, _anchor(flags, Path.cwd()))
+        if values.get("model") != self.values.get("model") and "revision" not in flags:
+            values.pop("revision", None)
         return replace(self, values=values, untrusted=self.untrusted - flags.keys())
 
     def check(self) -> None:
@@ -80,13 +82,15 @@ class Recipe:
         own = {key: value for key, value in self.values.items() if key in self.env_class.Settings.model_fields}
         return merge(self.env_class.test_defaults(validate(self.env_class.Settings, own)), self.test)
 
-    def for_evaluation(self, flags: Mapping[str, Any], schema: type[Core] = EvalSettings) -> Setup[Core]:  # type: ignore[assignment]
+    def for_evaluation(self, flags: Mapping[str, Any]) -> Setup[EvalSettings]:
         """Training's settings, then the test settings, then flags. The seed is not inherited, so runs share tasks."""
-        only_training = {"seed", "wandb"} | TrainSettings.model_fields.keys() - schema.model_fields.keys()
+        only_training = {"seed", "wandb"} | TrainSettings.model_fields.keys() - EvalSettings.model_fields.keys()
         inherited = {k: v for k, v in merge(self.env_class.defaults, self.values).items() if k not in only_training}
         required = {k: v for k, v in flags.items() if _is_required(self.env_class.Settings, k)}
         return self._setup(
-            schema, merge(inherited, self.overridden(required).test_values(), flags), self.untrusted - flags.keys()
+            EvalSettings,
+            merge(inherited, self.overridden(required).test_values(), flags),
+            self.untrusted - flags.keys(),
         )
 
     def _setup(self, schema: type[Core], values: Mapping[str, Any], untrusted: frozenset[str]) -> Setup[Core]:

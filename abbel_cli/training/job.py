@@ -84,6 +84,7 @@ class _Job:
             if settings.warm_start_steps and not checkpoints.path(0).exists():
                 with WORLD.led(lambda: checkpoints.writing(0, self.plan.source.fingerprint())) as folder:
                     await warm_start(self.plan, self.env, folder, self.progress)
+                self.plan.machine.release_memory()
             WORLD.on_leader(lambda: tidy(run, settings, hook))
             if checkpoints.latest < settings.steps:
                 await self._grpo(validation, hook, tracker)

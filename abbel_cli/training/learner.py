@@ -79,7 +79,7 @@ class Learner:
                     ) from None
             self.stored_tokens = self.micro_batch_tokens // 2 if self.micro_batch_tokens > _SMALLEST_MICRO_BATCH else 0
             self.micro_batch_tokens = max(self.micro_batch_tokens // 2, _SMALLEST_MICRO_BATCH)
-            self.policy.machine.release_cache()
+            self.policy.machine.release_memory()
 
     def _accumulate(self, rows: Sequence[Row]) -> Update:
         device = self.policy.machine.device

@@ -4,6 +4,7 @@ import importlib.util
 import inspect
 from collections.abc import Callable, Iterator
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,8 +14,8 @@ from abbel_cli.agent.records import Tokens
 from abbel_cli.models.attention import Layout, as_bias, masked_attention
 from abbel_cli.training.packing import Row, Tree, pack
 
-Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, int, int, float], Tensor]
-"""Variable-length attention whose causal mask is aligned to the end of the keys, as FlashAttention's is."""
+Kernel = Callable[..., Tensor]
+"""Variable-length attention, called as `_flash` is, whose causal mask is aligned to the end of the keys."""
 
 _BLOCK = 128
 _KEY_GRAIN = 32  # Keys are padded to a multiple of this, since each new shape makes the CPU's kernels compile again.
@@ -58,21 +59,21 @@ class VarlenLayout:
 
     def attend(self, layer: nn.Module, query_HND: Tensor, key_KND: Tensor, value_KND: Tensor, scale: float) -> Tensor:
         key, value = (_Gather.apply(x.transpose(0, 1), self.keys) for x in (key_KND, value_KND))
-        return self.kernel(query_HND.transpose(0, 1).contiguous(), key, value, *self.starts, *self.longest, scale)  # type: ignore[call-arg]
+        return self.kernel(query_HND.transpose(0, 1).contiguous(), key, value, *self.starts, *self.longest, scale)
 
 
 class _Gather(torch.autograd.Function):
     """`index_select` whose backward pass sums in fp32: a shared token collects gradients from every branch."""
 
     @staticmethod
-    def forward(ctx: torch.autograd.function.FunctionCtx, source: Tensor, index: Tensor) -> Tensor:
-        ctx.index, ctx.shape = index, source.shape  # type: ignore[attr-defined]
+    def forward(ctx: Any, source: Tensor, index: Tensor) -> Tensor:
+        ctx.index, ctx.shape = index, source.shape
         return source.index_select(0, index)
 
     @staticmethod
-    def backward(ctx: torch.autograd.function.FunctionCtx, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        total = grad.new_zeros(ctx.shape, dtype=torch.float32).flatten(1)  # type: ignore[attr-defined]
-        return total.index_add_(0, ctx.index, grad.flatten(1).float()).view(ctx.shape).to(grad.dtype), None  # type: ignore[attr-defined]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        total = grad.new_zeros(ctx.shape, dtype=torch.float32).flatten(1)
+        return total.index_add_(0, ctx.index, grad.flatten(1).float()).view(ctx.shape).to(grad.dtype), None
 
 
 @cache

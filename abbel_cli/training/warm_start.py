@@ -14,7 +14,7 @@ from abbel_cli.models.saving import save_merged
 from abbel_cli.progress import Progress
 from abbel_cli.ranks.world import WORLD
 from abbel_cli.seeds import derive_seed
-from abbel_cli.training.demonstrations import stored_episodes
+from abbel_cli.training.demonstrations import fitting, stored_episodes
 from abbel_cli.training.learner import build_learner
 from abbel_cli.training.loss import Objective
 from abbel_cli.training.packing import Row
@@ -28,7 +28,8 @@ async def warm_start(plan: Plan, env: Environment, out: Path, progress: Progress
     """Train on the teacher's episodes, played through the one loop, and save the result as a plain model."""
     settings = plan.settings
     steps, peak = settings.warm_start_steps or 0, settings.warm_start_lr or 0.0
-    stored = stored_episodes(settings.warm_start_from) if settings.warm_start_from else None
+    source = settings.warm_start_from
+    stored = fitting(stored_episodes(source), env, settings, progress) if source else None
     learner = build_learner(plan.budget, settings, Objective(imitate=True), sleeps=True)
     progress.begin("Warm start", steps)
     for step in range(steps):

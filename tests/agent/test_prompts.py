@@ -54,5 +54,6 @@ def test_an_unknown_placeholder_is_refused(template):
 
 
 def test_the_agent_and_environments_import_without_torch():
-    code = "import abbel_cli.agent.batch, abbel_cli.envs.combolock, abbel_cli.engines.http, sys; sys.exit('torch' in sys.modules)"
+    code = "import abbel_cli.agent.batch, abbel_cli.envs.combolock, abbel_cli.engines.http, sys\n"
+    code += "sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

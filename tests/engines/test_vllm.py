@@ -22,7 +22,9 @@ def play_checks(folder):
     # Pitfall 6: none of this may reach the samples.
     (source.folder / "generation_config.json").write_text('{"do_sample": true, "top_k": 1, "repetition_penalty": 9.0}')
     outcomes = {}
-    with open_sampler("vllm", Budget(source, Machine.detect("fp32"), lora_rank=4), 512, adapters=2) as sampler:
+    with open_sampler(
+        "vllm", Budget(source, Machine.detect("fp32"), lora_rank=4), 512, adapters=2, sleeps=True
+    ) as sampler:
         for check in engine_checks.ALL:
             try:
                 outcomes[check.__name__] = check(sampler, source, other, folder) or "passed"

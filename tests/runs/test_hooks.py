@@ -11,7 +11,8 @@ from abbel_cli.runs.hooks import split_command
 from abbel_cli.settings.recipe import load_recipe
 
 PYTHON = shlex.quote(sys.executable)
-RECORD = "import json, os, sys; print(json.dumps([sorted(os.listdir(sys.argv[1])), *sys.argv[2:]]), file=open('calls', 'a')); print('hi')"
+RECORD = "import json, os, sys; print('hi'); "
+RECORD += "print(json.dumps([sorted(os.listdir(sys.argv[1])), *sys.argv[2:]]), file=open('calls', 'a'))"
 
 
 def test_each_checkpoint_gets_one_launch_once_it_is_complete(abbel, toy_recipe):

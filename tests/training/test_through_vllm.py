@@ -30,6 +30,16 @@ def test_the_sampler_follows_the_learner_and_a_skipped_sync_shows(abbel, toy_rec
     assert replies(tmp_path / "vllm") == replies(tmp_path / "embedded")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("rank", [0, 8])
+def test_on_a_gpu_the_sampler_follows_the_learner_through_sleep(toy_recipe, tmp_path, rank):
+    """Pitfall 10, with memory really given up."""
+    sleepy = "from abbel_cli.models.budget import Budget; Budget.must_sleep = lambda _: True; import abbel_cli.__main__"
+    flags = ["--engine", "vllm", "--precision", "bf16", "--lora-rank", rank, "--lr", 0.02, "--steps", 4]
+    run_python("-c", sleepy, "train", toy_recipe, *flags, "--out", tmp_path / "run")
+    assert max(line["logprob_gap"] for line in Run(tmp_path / "run").metrics()) < 0.05
+
+
 def replies(folder):
     episodes = map(json.loads, (folder / "episodes.jsonl").read_bytes().splitlines())
     return {(episode["step"], episode["index"]): [call["reply"] for call in episode["calls"]] for episode in episodes}

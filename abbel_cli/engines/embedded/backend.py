@@ -43,7 +43,7 @@ class EmbeddedBackend:
 
     @torch.no_grad()
     def step(self) -> dict[int, Completion]:
-        running, reserved = [], 0
+        running, reserved = list[Sequence](), 0
         for sequence in self._sequences.values():
             reserved += len(sequence.request.prompt) + sequence.request.max_tokens
             if running and (reserved > self.cache_tokens or len(running) == MAX_SEQUENCES):

@@ -52,7 +52,7 @@ class BatchedRunner:
 
     def step(self, sequences: list[Sequence]) -> None:
         batch = self._schedule(sequences)
-        ids, positions, reads = [], [], []
+        ids, positions, reads = list[int](), list[int](), list[int]()
         adapted: dict[Adapter | None, list[int]] = defaultdict(list)
         for sequence, count in batch:
             self.pool.cover(sequence, sequence.computed + count)

@@ -34,7 +34,7 @@ def read_hub(name: str, split: str, config: str | None = None) -> Iterator[Locat
     try:
         rows = datasets.load_dataset(name, config, split=split)
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
-        raise UserError(f"Cannot load {label} ({first_line(error)}); pass a local copy with --from.") from None
+        raise UserError(f"Cannot load {label} ({first_line(error)}); check the name, or use a local copy.") from None
     for number, row in enumerate(rows, 1):
         yield f"{label}, row {number}", row
 

@@ -17,7 +17,7 @@ class LuceneIndex:
 
     def __init__(self, folder: Path, corpus: Corpus | None) -> None:
         """An index that stores no text needs its corpus, with row numbers as ids."""
-        self._searcher, self._corpus = _searcher(folder), corpus
+        self._searcher, self._corpus = open_searcher(folder), corpus
         self.size = int(self._searcher.num_docs)
         first = self._searcher.doc(0)
         self._stores_text = first.raw() is not None
@@ -56,7 +56,7 @@ class LuceneIndex:
         return {"id": hit.docid, "contents": json.loads(hit.lucene_document.get("raw"))["contents"]}
 
 
-def _searcher(folder: Path) -> Any:
+def open_searcher(folder: Path) -> Any:
     require("pyserini", "pyserini")
     try:
         # Importing pyserini makes an OpenAI client, which demands a key. Nothing here calls it.

@@ -110,8 +110,12 @@ def read_game(file: Path, game: str) -> GameFile:
     if game in _SECRETS:
         _normalize_secrets(file, splits, *_SECRETS[game])
     else:
-        for key in ("env", "judge_prompt_agent"):
-            if "{env}" not in (getattr(prompts, key) or ""):
+        roles = {
+            "env": (prompts.env, prompts.env_optional_message),
+            "judge_prompt_agent": (prompts.judge_prompt_agent, prompts.judge_prompt_suffix),
+        }
+        for key, (system, reminder) in roles.items():
+            if not system or "{env}" not in f"{system} {reminder}":
                 raise _broken(file, (key,), f"{game} needs a prompt here, with {{env}} where the secret goes")
     return GameFile(prompts, splits)
 

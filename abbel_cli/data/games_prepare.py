@@ -35,7 +35,7 @@ def _local_files(source: Path) -> dict[str, Path]:
     if not source.exists():
         raise UserError(f"There is no {source}; check the path after --from.")
     candidates = sorted(source.glob("[!.]*.[jJ][sS][oO][nN]")) if source.is_dir() else [source]
-    files = {}
+    files: dict[str, Path] = {}
     for game in GAMES:
         named = [file for file in candidates if game_named_by(file) == game]
         # PAPRIKA's own folder also has variants, such as wordle_modified.json.

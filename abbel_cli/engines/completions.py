@@ -19,7 +19,7 @@ _OVERFLOW_SIGNS = (
 )
 
 
-@dataclass
+@dataclass(eq=False)
 class Fault(Exception):
     """A request that gave no completion."""
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import resource
 from collections.abc import Callable, Coroutine
 from functools import partial
 from itertools import count
@@ -25,6 +26,7 @@ ATTEMPTS_UNTIL_ANSWERED = 6
 """A server that has never answered is more likely down, or the wrong one."""
 LONGEST_WAIT_S = 600
 _DOUBLINGS = 5
+_OPEN_FILES = 10_240
 
 
 class HttpEngine:
@@ -53,6 +55,7 @@ class HttpEngine:
         self._told: set[str] = set()
 
     async def __aenter__(self) -> "HttpEngine":
+        _allow_sockets()
         # Only HTTPS takes a proxy, which then cannot read the key.
         direct = self._url.scheme == "http" or proxy_bypass(self._url.host or "")
         self._http = aiohttp.ClientSession(
@@ -152,3 +155,10 @@ class HttpEngine:
         if news not in self._told:
             self._told.add(news)
             self.wallet.progress.note(news)
+
+
+def _allow_sockets() -> None:
+    """Each request in flight is an open file, and a process often starts with a limit of 256 or 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _OPEN_FILES:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < _OPEN_FILES else _OPEN_FILES, hard))

@@ -116,6 +116,8 @@ class _DryRows(Rows):
     async def open_environment(self, setup: Setup[EvalSettings]) -> Environment:
         if issubclass(setup.env_class, PaprikaEnvironment):
             return setup.environment()
+        if setup.addresses():
+            self.progress.note(f"The calls that {setup.env_class.name} itself makes to servers are not counted.")
         return await super().open_environment(setup)
 
     def open_store(self, out: Path) -> EvalStore:

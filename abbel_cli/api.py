@@ -16,6 +16,7 @@ from abbel_cli.envs.base import Environment
 from abbel_cli.errors import UserError
 from abbel_cli.evaluation import sweep
 from abbel_cli.evaluation.one_episode import play_one
+from abbel_cli.interrupts import interruptible
 from abbel_cli.plugins import provided
 from abbel_cli.progress import Progress
 from abbel_cli.runs.folder import Run
@@ -41,7 +42,7 @@ def train(
 
     `test` holds the settings that differ at test time, and `grader` may be a function.
     """
-    with _as_text(target, settings) as (name, flags):
+    with _job(target, settings) as (name, flags):
         recipe = load_recipe(name, trust_code).overridden(flags)
         recipe = replace(recipe, test=merge(recipe.test, test or {}))
         recipe.check()
@@ -65,7 +66,7 @@ def evaluate(
 ) -> list[dict[str, Any]]:
     """Evaluate runs or checkpoints, or one `model`. Returns the summary's rows."""
     folders = [Path(ckpts)] if isinstance(ckpts, str | PathLike) else [Path(folder) for folder in ckpts]
-    with _as_text(target or "", settings) as (name, flags):
+    with _job(target or "", settings) as (name, flags):
         request = sweep.EvalRequest(name or None, folders, steps, flags, Path(out) if out else None, watch, trust_code)
         result = run_blocking(sweep.evaluate(request, progress or _printing()))
     if result.problems:
@@ -77,17 +78,17 @@ def play(
     target: Target, /, *, task: int = 0, trust_code: bool = False, progress: Progress | None = None, **settings: Any
 ) -> Episode:
     """One episode of test task number `task`, by `model`. A run as the target plays its latest checkpoint."""
-    with _as_text(target, settings) as (name, flags):
+    with _job(target, settings) as (name, flags):
         flags = {"model": name, **flags} if Run(Path(name)).exists else flags
         return run_blocking(play_one(load_recipe(name, trust_code), flags, progress or _printing(), task))
 
 
 @contextmanager
-def _as_text(target: Target, settings: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The target and settings as a command line would give them, which is how a run records them."""
+def _job(target: Target, settings: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """While a job runs: its target and settings as a command line would give them, which is how a run records them."""
     if not isinstance(target, str | PathLike | type):
         raise UserError(f"The target cannot be {target!r}; pass an Environment class itself, a name or a path.")
-    with ExitStack() as stack:
+    with ExitStack() as stack, interruptible():
         flags = {name: fspath(value) if isinstance(value, PathLike) else value for name, value in settings.items()}
         if callable(flags.get("grader")):
             flags["grader"] = stack.enter_context(provided(flags["grader"]))

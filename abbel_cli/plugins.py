@@ -56,6 +56,8 @@ def load_object(location: str) -> Any:
     file = code_file(location)
     if not source or not name:
         raise UserError(f"{location!r} names no code; write file.py:name or module:name.")
+    if "<" in name or (source == "__main__" and not hasattr(sys.modules[source], name)):
+        raise UserError(f"{name} existed only in a Python session; move it to a file, and name that.")
     if file and not file.is_file():
         raise UserError(f"There is no file {file}; check the path in {location}.")
     try:
@@ -69,8 +71,6 @@ def load_object(location: str) -> Any:
     try:
         return attrgetter(name)(module)
     except AttributeError:
-        if source == "__main__" or "<" in name:
-            raise UserError(f"{name} existed only in a Python session; move it to a file, and name that.") from None
         raise UserError(f"{source} defines nothing called {name!r}; check the name after the colon.") from None
 
 

@@ -8,8 +8,6 @@ from concurrent.futures import Future, wait
 from contextvars import copy_context
 from typing import Any, TypeVar
 
-from abbel_cli.interrupts import interruptible
-
 T = TypeVar("T")
 _SLICES = 10
 
@@ -52,8 +50,7 @@ def run_blocking(job: Coroutine[Any, Any, T]) -> T:
         pass
     else:
         return _run_beside(job)
-    with interruptible():
-        return asyncio.run(job)
+    return asyncio.run(job)
 
 
 def _run_beside(job: Coroutine[Any, Any, T]) -> T:
@@ -65,8 +62,7 @@ def _run_beside(job: Coroutine[Any, Any, T]) -> T:
 
     outcome = _start(lambda: asyncio.run(main()))
     try:
-        with interruptible():
-            return outcome.result()
+        return outcome.result()
     except KeyboardInterrupt:
         if not outcome.done():
             task = started.result()

@@ -1,10 +1,12 @@
 """The one episode loop. Training, sweeps and hosted models all play through it, and each episode advances alone."""
 
+import inspect
 import math
 import random
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from functools import partial
-from typing import SupportsFloat
+from typing import SupportsFloat, TypeVar
 
 from abbel_cli.agent.beliefs import draft_belief, read_belief, read_reply, slip
 from abbel_cli.agent.memory import MODES, Brief, Memory
@@ -15,6 +17,8 @@ from abbel_cli.errors import AbbelError, PromptTooLong
 from abbel_cli.seeds import derive_seed
 from abbel_cli.settings.schema import PlaySettings
 from abbel_cli.tracebacks import BrokenRule, describe_failure
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -120,9 +124,9 @@ class Play:
         call = await self._call("action", self.memory.action_messages(self.game.hint()))
         tag, text = read_reply(call, self.settings, self.game.action_tags) or (None, None)
         if tag and text:
-            seen = await self.game.step(Action(tag, text))
-            if not (isinstance(seen, Observation) and isinstance(seen.text, str)):
-                raise BrokenRule("wrong type", f"`step` returned {seen!r:.80}; return an Observation of text.")
+            seen = await _returned(Observation, "step", self.game.step(Action(tag, text)))
+            if not isinstance(seen.text, str):
+                raise BrokenRule("wrong type", f"`step` observed {seen.text!r:.80}; an observation is text.")
         else:
             seen = Observation(self.memory.text(self.settings.prompts.no_action, reason=slip(call)), valid=False)
         observation = self.player.ruler.clip(seen.text, self.settings.max_observation_tokens, call)
@@ -180,16 +184,22 @@ class Play:
 
     async def _score(self) -> None:
         episode, game = self.episode, self.game
-        score = await game.score(episode)
-        if not isinstance(score, Score):
-            raise BrokenRule("wrong type", f"`score` returned {score!r:.80}; return a Score.")
-        if not all(isinstance(x, SupportsFloat) and math.isfinite(x) for x in [score.reward, *score.metrics.values()]):
-            raise BrokenRule("non-finite reward", f"the environment's score is not finite: {score}")
-        episode.reward, episode.success = float(score.reward), bool(score.success)
-        episode.metrics = {name: float(value) for name, value in score.metrics.items()}
         if episode.calls:
             first = episode.calls[0]
             shown = [
                 part for part in (game.instructions, game.task) if any(part in m["content"] for m in first.messages)
             ]
             episode.fixed_tokens = sum(self.player.ruler.count_in_prompt(part, first) for part in shown)
+        score = await _returned(Score, "score", game.score(episode))
+        if not all(isinstance(x, SupportsFloat) and math.isfinite(x) for x in [score.reward, *score.metrics.values()]):
+            raise BrokenRule("non-finite reward", f"the environment's score is not finite: {score}")
+        episode.reward, episode.success = float(score.reward), bool(score.success)
+        episode.metrics = {name: float(value) for name, value in score.metrics.items()}
+
+
+async def _returned(kind: type[T], method: str, pending: Awaitable[T]) -> T:
+    if not inspect.isawaitable(pending):
+        raise BrokenRule("wrong type", f"`{method}` is a plain function; define it with `async def`.")
+    if not isinstance(result := await pending, kind):
+        raise BrokenRule("wrong type", f"`{method}` returned {result!r:.80}; return {kind.__name__}(...).")
+    return result

@@ -19,6 +19,7 @@ from abbel_cli.engines.base import Ruler
 from abbel_cli.engines.clients import Clients
 from abbel_cli.envs.base import Action, Environment, Game, Split
 from abbel_cli.envs.opening import example_game, open_environment
+from abbel_cli.errors import AbbelError
 from abbel_cli.progress import Progress
 from abbel_cli.settings.recipe import Setup
 from abbel_cli.settings.schema import PlaySettings
@@ -27,6 +28,7 @@ from abbel_cli.tracebacks import describe_failure
 MAX_CALLS = 200
 UNSEEDED = "same seed, different task"
 SHARED = "state shared between episodes"
+RAISES = "raises an error"
 ENDLESS = "never ending"
 
 
@@ -47,8 +49,13 @@ def check_environment(
         with _alarm_raises():
             asyncio.run(check.run(progress))
     except _Stuck as stuck:
-        where = f"\n{describe_failure(stuck)}" if stuck.in_their_code else ""
+        frames = describe_failure(stuck).rpartition("\n")[0]
+        where = f" It was here:\n{frames}" if stuck.in_their_code else ""
         check.found(ENDLESS, f"the game did not respond within {timeout:g} s; fix it, or raise --check-timeout.{where}")
+    except AbbelError:
+        raise
+    except Exception as error:
+        check.found(RAISES, f"the check stopped at\n{describe_failure(error)}")
     return check.findings
 
 
@@ -63,7 +70,7 @@ def _alarm_raises() -> Iterator[None]:
     """A timer of the event loop could not stop a game that blocks it."""
 
     def stuck(number: int, frame: FrameType | None) -> None:
-        error = _Stuck("it was here")
+        error = _Stuck()
         error.in_their_code = frame is not None and frame.f_globals["__name__"] != "selectors"
         raise error
 
@@ -159,7 +166,7 @@ class _Check:
         if play.broken:
             self.found(play.broken.rule, play.broken.detail)
         elif episode.failed:
-            self.found("raises an error", f"{split} task {index} failed with\n{episode.error}")
+            self.found(RAISES, f"{split} task {index} failed with\n{episode.error}")
         if env.draw(split, index, self.settings.seed) != task:
             self.found(SHARED, f"playing changed {split} task {index}, which other episodes use too; copy it first.")
         used_global = before != _global_random()
@@ -176,7 +183,7 @@ class _Check:
             return
         if not any(turn.valid for play in plays for turn in play.episode.turns):
             self.findings.notes.append("No action was legal, so little was checked; give some with --action.")
-        elif any(sum(turn.valid for turn in play.episode.turns) >= MAX_CALLS < play.game.max_turns for play in plays):
+        elif any(play.game.turns_used >= MAX_CALLS < play.game.max_turns for play in plays):
             self.found(ENDLESS, f"an episode was still going after {MAX_CALLS} turns; lower `max_turns`.")
         elif not finished and not _sets_max_turns(plays[0].game):
             self.found(ENDLESS, "no `step` returned done=True and the game sets no `max_turns`; do either.")

@@ -11,15 +11,16 @@ steps: 10
 tasks_per_step: 2
 group_size: 8
 kl_coef: 0
-max_reply_tokens: 24
+max_reply_tokens: 32
 on_slip: end
 
 # With a larger model, delete these and raise max_reply_tokens: the default prompts ask for reasoning.
 prompts:
+  tags: false
   system: "{task}"
-  first_action: "{hint} Write it like this: <action>5</action>"
-  action: "{belief}\n\n{hint} Write it like this: <action>5</action>"
-  belief: "{belief}\n\n{recent}\n\nWrite <belief>what you observed</belief>"
+  first_action: "{hint} Reply with the number only. Example: 5"
+  action: "{belief}\n\n{hint} Reply with the number only. Example: 5"
+  belief: "{belief}\n\n{recent}\n\nCopy the sentence that you observed."
 
 test:
   episodes: 32

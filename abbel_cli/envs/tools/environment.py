@@ -48,13 +48,15 @@ class ToolEnvironment(Environment):
     rewards: Sequence[Reward | RewardFunction] = (exact_match_reward,)
 
     def rows(self, split: Literal["train", "test"]) -> Iterable[Task] | None:
-        """Override this to make rows in code. None leaves the split to the settings."""
+        """Override this to make rows in code. Return None for "test" to have a share of "train" held out."""
         return None
 
     def success(self, attempt: Attempt) -> bool:
         return bool(exact_match_reward(attempt))
 
     def tasks(self, split: Split) -> Sequence[Task]:
+        if split == "train" and not self._splits[split]:
+            raise UserError(f"{self.name} has no questions to train on; give it --data that is not all in its tests.")
         return self._splits[split]
 
     def start(self, task: Task, rng: random.Random) -> Game:

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from abbel_cli.reporting.report import Report
     from abbel_cli.reporting.sheets import Sheet
 
+_MOST_DIFFERENCES = 15
+
 
 def build(args: list[str]) -> typer.Typer:
     return app_for(report)
@@ -44,13 +46,13 @@ def report(
         for sheet in sheets(result.rows):
             console().print(_table(sheet, "Mean ± standard error"))
         for sheet in sheets(result.comparisons, differences=True):
-            console().print(_table(sheet, "Differences on paired tasks"))
+            console().print(_table(sheet, "Differences on paired tasks", _MOST_DIFFERENCES))
         console().print(printable(f"Wrote {result.page}, with its tables and figures beside it."), soft_wrap=True)
     if result.problems:
         raise UserError(printable("\nError: ".join(result.problems)))
 
 
-def _table(sheet: "Sheet", heading: str) -> "Table":
+def _table(sheet: "Sheet", heading: str, most: int | None = None) -> "Table":
     from rich import box
     from rich.table import Table
     from rich.text import Text
@@ -61,6 +63,8 @@ def _table(sheet: "Sheet", heading: str) -> "Table":
     table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
     for name, numeric in sheet.columns.items():
         table.add_column(Text(printable(name)), justify="right" if numeric else "left", overflow="fold")
-    for row in sheet.rows:
+    for row in sheet.rows[:most]:
         table.add_row(*(Text(printable(f"{c.value} {c.error}".rstrip()), "bold" if c.clear else "") for c in row))
+    if hidden := len(sheet.rows) - table.row_count:
+        table.caption = f"{hidden} more in comparisons.csv and in the page."
     return table

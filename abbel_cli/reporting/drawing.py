@@ -145,7 +145,7 @@ def _lines(axes: Axes, panel: Panel, looks: dict[str, Look]) -> None:
             _series(axes, series, _style(series, looks))
     for trail in panel.trails:
         _trail(axes, trail, _style(trail, looks))
-    axes.xaxis.set_major_locator(MaxNLocator(7, integer=bool(panel.series), steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_locator(MaxNLocator(8, integer=bool(panel.series), steps=[1, 2, 5, 10]))
     if panel.share:
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         axes.set_ylim(-0.02, 1.02)
@@ -163,18 +163,17 @@ def _series(axes: Axes, series: Series, style: dict[str, Any]) -> None:
     elif len(xs) == 1:
         axes.errorbar(xs, means, sems if any(sems) else None, **style)
     else:
-        axes.plot(xs, means, **style | ({"marker": ""} if len(xs) > _MOST_MARKERS else {}))
+        axes.plot(xs, means, markevery=[] if len(xs) > _MOST_MARKERS else None, **style)
         axes.fill_between(xs, [m - s for m, s in zip(means, sems)], [m + s for m, s in zip(means, sems)], **band)
 
 
 def _trail(axes: Axes, trail: Trail, style: dict[str, Any]) -> None:
     (xs, x_sems), (ys, y_sems) = (zip(*(mark[axis] for mark in trail.marks)) for axis in (0, 1))
     axes.errorbar(xs, ys, y_sems, x_sems, fmt="none", ecolor=style["color"], elinewidth=1, alpha=0.4)
-    axes.plot(xs, ys, **style | {"markersize": 5, "linewidth": 1.2})
-    axes.margins(0.12)
+    axes.plot(xs, ys, **style)[0].set(markersize=5, linewidth=1.2)
+    axes.margins(0.2, 0.12)
     for x, y, text in trail.marks:
-        place = {"xytext": (5, 4), "textcoords": "offset points"}
-        axes.annotate(_plain(text), (x.mean, y.mean), fontsize=8, color=style["color"], **place)  # type: ignore[arg-type]
+        axes.annotate(_plain(text), (x.mean, y.mean), (5, -9), textcoords="offset points", size=8, color=style["color"])
 
 
 def _bars(axes: Axes, panel: Panel, labels: Sequence[str], looks: dict[str, Look], named: bool) -> None:

@@ -33,11 +33,12 @@ class Published:
     results: list[Result] = field(default_factory=list)
 
     def curve(self, arena: Arena, label: str, name: str) -> dict[int | None, float]:
-        return {
-            r.step: r.cells[name]
-            for r in self.results
-            if r.setting == label and name in r.cells and r.belongs_in(arena)
-        }
+        curve: dict[int | None, float] = {}
+        for result in self.results:
+            value = result.cells.get(name) if result.setting == label and result.belongs_in(arena) else None
+            if value is not None and curve.setdefault(result.step, value) != value:
+                raise UserError(f"--published gives {label} two values of {name} at step {result.step}; keep one.")
+        return curve
 
     def beside(self, arena: Arena, row: Row) -> Row:
         """The row, with a `published_` column for each of its figures that the file has too."""
@@ -64,22 +65,26 @@ class Published:
 def read_published(file: Path) -> Published:
     try:
         with file.open(encoding="utf-8-sig", newline="") as opened:
-            reader = csv.reader(opened, skipinitialspace=True, strict=True)
-            lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader if "".join(cells).strip()]
+            text = opened.readlines()
+        delimiter = max(",;\t", key="".join(text).lstrip().partition("\n")[0].count)
+        reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
+        lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader if "".join(cells).strip()]
     except OSError as error:
         raise UserError(f"Cannot read {file} ({error.strerror}); check the path after --published.") from None
     except (UnicodeError, csv.Error):
         raise UserError(f"{file} is not a CSV file in UTF-8; save it as CSV UTF-8.") from None
     header = [name.lower() for name in lines[0][1]] if lines else []
     if "setting" not in header or len(lines) < 2:
-        raise UserError(f"{file} must begin with comma-separated names, such as setting,step,regret, and hold a row.")
+        raise UserError(f"{file} must begin with column names, such as setting,step,regret, and hold a row.")
     if repeated := [name for name in header if name and header.count(name) > 1]:
         raise UserError(f"{file} has two columns named {repeated[0]!r}; keep one.")
-    results = []
+    numeric = {name for _, cells in lines[1:] for name, cell in zip(header, cells) if any(map(str.isdigit, cell))}
+    wanted, results = numeric.union(_KEYS), []  # Any other column holds remarks.
     for number, cells in lines[1:]:
         if any(cells[len(header) :]) or any(cell and not name for name, cell in zip(header, cells)):
             raise UserError(f"{file}, line {number}, has a cell in no named column; write decimals with a point.")
-        results.append(_result({name: cell for name, cell in zip(header, cells) if cell}, f"{file}, line {number}"))
+        filled = {name: cell for name, cell in zip(header, cells) if cell and name in wanted}
+        results.append(_result(filled, f"{file}, line {number}"))
     return Published(results)
 
 

@@ -80,7 +80,7 @@ def _all_games(arenas: Sequence[Arena]) -> Panel | None:
         return None
     bars = {}
     for label, points in grouped((p for arena in arenas for p in arena.last()), lambda p: p.label).items():
-        seeds = defaultdict(list)
+        seeds: dict[object, list[float]] = defaultdict(list)
         for point in points:
             for seed, scores in point.scores("success"):
                 seeds[seed] += scores.values()
@@ -156,7 +156,8 @@ def _trade_off(arenas: Sequence[Arena], cost: str, axis: str) -> Panel | None:
 
 def _mark(point: Point, varied: bool, first: bool, last: bool) -> str:
     if varied:
-        return ", ".join(map(str, point.first.cell.variant.values()))
+        variant = point.first.cell.variant
+        return ", ".join(f"{words(name)} {value}" if last else str(value) for name, value in variant.items())
     return f"step {point.step}" if point.step is not None and (first or last) else ""
 
 

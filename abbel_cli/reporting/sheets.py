@@ -74,7 +74,7 @@ def _text(row: Row, name: str, difference: bool) -> Text:
 def as_csv(rows: Sequence[Row]) -> str:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe. Numbers stay as they are."""
     names, text = _names(rows), io.StringIO()
-    lines = [names, *([row.get(name) for name in names] for row in rows)]
+    lines: list[Sequence[object]] = [names, *([row.get(name) for name in names] for row in rows)]
     csv.writer(text).writerows([_inert(cell) for cell in line] for line in lines)
     return text.getvalue()
 

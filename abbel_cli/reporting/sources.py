@@ -135,8 +135,8 @@ class Sources:
             for row in neighbours:
                 if own:
                     row.training = own if len(names) == 1 or row.cell.run == own.name else None
-                elif len(by_name[row.cell.run]) == 1:
-                    row.training = by_name[row.cell.run][0]
+                elif len(named := by_name[row.cell.run or ""]) == 1:
+                    row.training = named[0]
 
 
 def _training(run: Run) -> Training:

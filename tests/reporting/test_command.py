@@ -110,14 +110,17 @@ def test_the_papers_figures_stand_beside_ours(report, charts, run):
 
 
 def test_published_figures_as_a_spreadsheet_saves_them(report, run, tmp_path):
-    (tmp_path / "p.csv").write_bytes(b'\xef\xbb\xbfSetting, Step,Success,\r\n,,,\r\n"lock-abbel",140.0,70%,\r\n')
+    (tmp_path / "p.csv").write_bytes(
+        b'\xef\xbb\xbfSetting; Step;Success;Note;\r\n;;;\r\n"lock-abbel";140.0;70%;ok;\r\n'
+    )
     assert report(run, "--published", "p.csv")["rows"][1]["published_success"] == 0.7
 
 
 @pytest.mark.parametrize(
     "text, words",
     [
-        ("setting;step;regret\na;0;1", ["comma-separated"]),
+        ("My table\nsetting,step,regret\na,0,1", ["begin with column names"]),
+        ("setting;step;regret\na;0;9,66", ["line 2", "9,66", "9.66"]),
         ("setting,step,regret\na,0,9,66", ["line 2", "decimals"]),
         ("setting,step,regret\na,0,1\na,1,n/a", ["line 3", "regret", "n/a"]),
         ("setting,step,success\na,0,75", ["line 2", "75%"]),
@@ -128,3 +131,8 @@ def test_published_figures_as_a_spreadsheet_saves_them(report, run, tmp_path):
 def test_a_mistake_in_published_figures_is_named(abbel, run, tmp_path, text, words):
     (tmp_path / "p.csv").write_text(text)
     assert abbel("report", run, "--published", "p.csv").refused("p.csv", *words)
+
+
+def test_two_published_values_for_one_point_are_refused(abbel, run, tmp_path):
+    (tmp_path / "p.csv").write_text("setting,step,regret\nlock-abbel,0,1\nlock-abbel,0,2")
+    assert abbel("report", run, "--published", "p.csv").refused("lock-abbel", "two values of regret")

@@ -73,7 +73,11 @@ def test_variants_are_one_setting_and_one_line(report, charts, tmp_path):
         ("model", size) for size in (1, 2, 4)
     ]
     [trail] = charts["score_by_memory"].panels[0].trails
-    assert [(x.mean, y.mean, text) for x, y, text in trail.marks] == [(5, 0.5, "1"), (10, 1, "2"), (20, 2, "4")]
+    assert [(x.mean, y.mean, text) for x, y, text in trail.marks] == [
+        (5, 0.5, "1"),
+        (10, 1, "2"),
+        (20, 2, "objectives 4"),
+    ]
     assert means(charts["score_by_variant"], "model") == {1: 0.5, 2: 1, 4: 2}
 
 

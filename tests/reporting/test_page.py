@@ -123,3 +123,11 @@ def test_past_its_limit_the_page_keeps_the_first_tasks_of_every_step_and_says_so
     page.select_option("#step", "0")
     expect(page.locator("#count")).to_have_text("1–32 of 32")
     expect(page.locator("#transcript h3")).to_contain_text("Task 0 ")
+
+
+def test_ten_thousand_episodes_are_all_there_and_only_a_page_of_them_is_laid_out(page_of, charts, tmp_path):
+    page = page_of(write_eval(tmp_path / "eval", scored(*[1] * 10_000, turns=1)))
+    expect(page.locator("#count")).to_have_text("1–50 of 10,000")
+    assert page.locator("main *").count() < 1000
+    page.fill("#search", "9999")
+    expect(page.locator("#transcript .task")).to_have_text("secret 9999")

@@ -16,7 +16,7 @@ This is what you asked the programmer for:
 {description}
 </request>
 
-The code below does exactly what you want. The programmer cannot see it, and you must never show or quote it:
+The code below does exactly what you want. The programmer cannot see it, and you must never quote or mention it:
 <secret>
 {reference}
 </secret>

@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -82,10 +83,10 @@ def split(
 ) -> dict[str, list[Question]]:
     """Questions that read alike stay in one split, whatever their source. The order of the rows does not matter."""
     if test_share is None:
-        test_share = 0.0 if any(question.for_test for question in questions) else TEST_SHARE
+        test_share = 0.0 if any(question.held_for == "test" for question in questions) else TEST_SHARE
     keyed = [(normalize(question.text), question) for question in questions]
-    home = {key: "test" for key, question in keyed if question.for_test}
-    keyed = [(key, question) for key, question in keyed if question.for_test or key not in home]
+    home = {key: name for name in SPLITS for key, question in keyed if question.held_for == name}
+    keyed = [(key, question) for key, question in keyed if question.held_for == home.get(key)]
     free = defaultdict(set)
     for key, question in keyed:
         free[question.source].add(key)
@@ -133,6 +134,4 @@ def _read(rows: Iterable[Located], label: str, source: str, for_test: bool) -> l
     questions = [q for number, (where, row) in enumerate(rows) for q in questions_in(where, row, source, number)]
     if not questions:
         raise UserError(f"{label} holds no questions; pass a file with one in each row.")
-    for question in questions:
-        question.for_test |= for_test
-    return questions
+    return [replace(question, held_for="test") for question in questions] if for_test else questions

@@ -21,6 +21,7 @@ _KNOWN_SOURCES = {
     "popqa": "popqa",
     "bamboogle": "bamboogle",
 }
+_HELD_OUT = {"test": "test", "dev": "test", "validation": "validation", "valid": "validation", "val": "validation"}
 _AFTER_INSTRUCTIONS = re.compile(r".*\b(?:following questions|Questions?):(.+)", re.DOTALL)
 
 
@@ -38,8 +39,8 @@ class Question:
     text: str
     aliases: list[str]
     paragraphs: list[Paragraph] = field(default_factory=list)
-    for_test: bool = False
-    """Whether its dataset, or the user, has set it aside for testing."""
+    held_for: str | None = None
+    """`test` or `validation`, if its dataset or the user has set it aside."""
 
     def row(self) -> Row:
         """As a prepared folder stores it. `gold` holds the titles of the passages that answer it."""
@@ -65,10 +66,10 @@ def questions_in(where: str, row: Row, source: str, number: int) -> Iterator[Que
     name = next((str(row[key]) for key in ("id", "_id") if row.get(key) not in (None, "")), f"{source}-{number}")
     try:
         split = row.get("split") or (row.get("extra_info") or {}).get("split")
-        for_test = str(split).strip().lower() in ("test", "dev")
+        held_for = _HELD_OUT.get(str(split).strip().lower())
         if "reward_model" in row and "question" not in row:
             for place, (text, aliases) in enumerate(_merged(where, row)):
-                yield Question(f"{name}-{place}", source, _text(where, text), _aliases(where, aliases), [], for_test)
+                yield Question(f"{name}-{place}", source, _text(where, text), _aliases(where, aliases), [], held_for)
         elif row.get("answerable") is not False:
             column = next((column for column in _ANSWER_COLUMNS if row.get(column) is not None), None)
             if "question" not in row or not any(column in row for column in _ANSWER_COLUMNS):
@@ -78,7 +79,7 @@ def questions_in(where: str, row: Row, source: str, number: int) -> Iterator[Que
                 )
             aliases = [*_listed(row[column] if column else [], column), *_listed(row.get("answer_aliases") or [], "")]
             paragraphs = list(_paragraphs({**(meta if isinstance(meta := row.get("metadata"), dict) else {}), **row}))
-            yield Question(name, source, _text(where, row["question"]), _aliases(where, aliases), paragraphs, for_test)
+            yield Question(name, source, _text(where, row["question"]), _aliases(where, aliases), paragraphs, held_for)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise UserError(
             f"{where} is not in its dataset's format ({type(error).__name__}: {error}); correct or remove it."

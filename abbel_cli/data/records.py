@@ -60,7 +60,8 @@ def parse_line(where: str, line: bytes) -> Row:
     except UnicodeDecodeError:
         raise UserError(f"{where} is not UTF-8 text; save the file as UTF-8.") from None
     except json.JSONDecodeError as error:
-        raise UserError(f"{where} is not valid JSON ({error.msg}); each line must hold one whole object.") from None
+        fix = "name a file of one array .json" if line.startswith(b"[") else "each line must hold one whole object"
+        raise UserError(f"{where} is not valid JSON ({error.msg}); {fix}.") from None
 
 
 def _object(where: str, value: Any) -> Row:

@@ -19,11 +19,13 @@ class Hit:
 
     @property
     def title(self) -> str:
-        return self.passage["contents"].partition("\n")[0]
+        """The first line with its quotes, unless it is the only one."""
+        first, more, _ = self.passage["contents"].strip().partition("\n")
+        return first.strip() if more else '""'
 
     @property
     def text(self) -> str:
-        return self.passage["contents"].partition("\n")[2]
+        return self.passage["contents"].strip().split("\n", 1)[-1]
 
 
 class Index(Protocol):

@@ -28,8 +28,8 @@ class Encoder:
         except (OSError, ValueError) as error:
             raise UserError(f"Cannot load the encoder {name} ({first_line(error)}); use an e5 model.") from None
         self.name, self.dimension = name, int(self.model.config.hidden_size)
-        # A CPU pays for every padded token and gains nothing from large batches. A GPU is the opposite.
-        self._batch_tokens = 512 * MAX_TOKENS if machine.has_gpu else 512
+        # A pass has a fixed cost, here in tokens. On a CPU it is so small that padding soon costs more.
+        self._batch_tokens, self._pass_cost = (512 * MAX_TOKENS, 8192) if machine.has_gpu else (768, 80)
 
     @torch.inference_mode()
     def encode(self, texts: Sequence[str], kind: Literal["query", "passage"]) -> np.ndarray:
@@ -47,10 +47,11 @@ class Encoder:
         return vectors
 
     def _batches(self, lengths: list[int]) -> Iterator[list[int]]:
-        """Places of texts of like length, longest first."""
-        order = sorted(range(len(lengths)), key=lambda place: -lengths[place])
-        start = 0
-        while start < len(order):
-            end = start + self._batch_tokens // lengths[order[start]]
-            yield order[start:end]
-            start = end
+        """Places of texts of like length, longest first. A batch is cut where that saves more than a pass costs."""
+        order = np.argsort(lengths, kind="stable")[::-1]
+        while len(order):
+            sizes = np.array([lengths[place] for place in order[: self._batch_tokens // lengths[order[0]]]])
+            saved = (sizes[0] - sizes) * np.arange(len(sizes), 0, -1)
+            cut = saved.argmax() if saved.max() > self._pass_cost else len(sizes)
+            yield order[:cut].tolist()
+            order = order[cut:]

@@ -10,6 +10,7 @@ from typing import Any
 import uvicorn
 from fastapi import FastAPI, HTTPException, Request, Response
 from pydantic import BaseModel, Field, ValidationError
+from starlette.requests import ClientDisconnect
 
 from abbel_cli.errors import ServiceError, UserError
 from abbel_cli.progress import Progress
@@ -71,12 +72,14 @@ def make_app(searcher: Searcher, settings: ServerSettings, about: dict[str, Any]
 
 async def _read(request: Request) -> Query:
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"A request may be at most {MAX_BODY_BYTES} bytes; split it.")
     try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
+                raise HTTPException(413, f"A request may be at most {MAX_BODY_BYTES} bytes; split it.")
         return Query.model_validate_json(body)
+    except ClientDisconnect:
+        raise HTTPException(400, "The request was cut short.") from None
     except ValidationError as error:
         raise HTTPException(422, error.errors(include_url=False, include_context=False, include_input=False)) from None
 

@@ -113,7 +113,7 @@ def test_the_hub_and_a_copy_of_it_give_the_papers_splits(abbel, tmp_path, monkey
 )
 def test_splits_are_disjoint_complete_and_blind_to_order(drawn, seed):
     questions = [
-        Question("", source, f"The Q{n}!" if loud else f"q{n}?", ["a"], for_test=mark == 0)
+        Question("", source, f"The Q{n}!" if loud else f"q{n}?", ["a"], held_for={0: "test", 1: "validation"}.get(mark))
         for source, n, loud, mark in drawn
     ]
 
@@ -122,7 +122,8 @@ def test_splits_are_disjoint_complete_and_blind_to_order(drawn, seed):
 
     train, validation, test = splits = texts(questions)
     assert len(train) + len(validation) + len(test) == len(train | validation | test) == len({n for _, n, *_ in drawn})
-    assert {normalize(q.text) for q in questions if q.for_test} <= test
+    assert {normalize(q.text) for q in questions if q.held_for == "test"} <= test
+    assert not {normalize(q.text) for q in questions if q.held_for} & train
     assert texts(random.Random(0).sample(questions, len(questions))) == splits
 
 

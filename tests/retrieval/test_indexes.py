@@ -174,7 +174,9 @@ def test_real_e5_in_batches_equals_one_text_at_a_time():
         with torch.no_grad():
             mean = encoder.model(**tokens.to(encoder.model.device)).last_hidden_state[0].mean(0).cpu()
         np.testing.assert_allclose(vector, mean / mean.norm(), atol=1e-5)
-    asked = encoder.encode(["which French city is the seat of government", "why do metals turn red when they corrode"], "query")
+    asked = encoder.encode(
+        ["which French city is the seat of government", "why do metals turn red when they corrode"], "query"
+    )
     assert (asked @ vectors.T).argmax(1).tolist() == [0, 4]
 
 

@@ -112,6 +112,11 @@ def test_a_failure_or_a_cancelled_query_leaves_the_others_served(monkeypatch):
     assert index.batches == [["fail"], ["a"], ["b"], ["c"], ["b"]]
 
 
+def test_a_passage_of_one_line_has_no_title():
+    hits = [Hit({"contents": text}, 0) for text in (' "T"\r\na\nb ', "only text")]
+    assert [(hit.title, hit.text) for hit in hits] == [('"T"', "a\nb"), ('""', "only text")]
+
+
 def search(url, on_retry=None):
     async def ask():
         async with RetrieverClient(url) as remote:

@@ -1,7 +1,9 @@
 """Playing many episodes at once."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+import gc
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from abbel_cli.agent.episode import Play
@@ -9,6 +11,7 @@ from abbel_cli.agent.records import Episode
 from abbel_cli.errors import AbbelError
 
 T = TypeVar("T")
+_OBJECTS_PER_COLLECTION = 20_000
 
 
 async def gather(jobs: Iterable[Awaitable[T]]) -> list[T]:
@@ -46,5 +49,20 @@ async def play_all(plays: Iterable[Play], concurrency: int, done: Callable[[Epis
             check(max(started / 2, 8))
             await asyncio.sleep(0)
 
-    await gather(worker() for _ in range(concurrency))
+    with _fewer_collections():
+        await gather(worker() for _ in range(concurrency))
     check(started / 2)
+
+
+@contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """Transcripts only grow. At Python's own pace, searching them for garbage takes a third of the loop's time."""
+    before = gc.get_threshold()
+    if not 0 < before[0] < _OBJECTS_PER_COLLECTION:  # Switched off, or another batch is playing.
+        yield
+        return
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)

@@ -205,6 +205,7 @@ def test_every_format_gives_the_same_disjoint_splits(tmp_path, monkeypatch):
     ("name", "content", "words"),
     [
         ("d.csv", "prompt,answer\nq,a", "line 2 has no column 'question'.*'prompt'.*--question-column"),
+        ("d.csv", "question,answer\n", "d.csv holds no rows"),
         ("d.csv", "question,answer\nq,a\nr, ", "line 3 has nothing in 'answer'"),
         ("d.csv", "question,answer\nq,['a' 'b']", "line 2 has a list.*not JSON"),
         ("d.jsonl", '{"question": [{"role": "user"}], "answer": 1}', "line 1 has a list"),
@@ -216,6 +217,13 @@ def test_a_bad_row_is_located(tmp_path, name, content, words):
     (tmp_path / name).write_text(content)
     with pytest.raises(UserError, match=words):
         splits(data=str(tmp_path / name))
+
+
+def test_spacing_and_decomposed_accents_change_nothing(tmp_path):
+    (tmp_path / "d.csv").write_text("question,answer\nWhere to?,x\nWhy?,cafe\u0301\n", encoding="utf-8")
+    (tmp_path / "t.csv").write_text("question,answer\nWhere\u00a0 to?,x\n", encoding="utf-8")
+    found = splits(data=str(tmp_path / "d.csv"), test_data=str(tmp_path / "t.csv"), validation_share=0)
+    assert found["train"] == [{"question": "Why?", "answer": ["caf\u00e9"]}]
 
 
 @pytest.mark.parametrize("blocking", [False, True])

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -62,7 +63,8 @@ def _text(value: Any, column: str, where: str) -> str:
         raise UserError(f"{where} has a {type(value).__name__} where {column!r} needs text; use a column of text.")
     if value is None or not str(value).strip() or (isinstance(value, float) and math.isnan(value)):
         raise UserError(f"{where} has nothing in {column!r}; fill it in, or remove the row.")
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+    text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    return unicodedata.normalize("NFC", text).strip()  # Models write accents composed, so answers must be too.
 
 
 def _aliases(value: Any, column: str, where: str) -> list[str]:
@@ -77,6 +79,17 @@ def _aliases(value: Any, column: str, where: str) -> list[str]:
 
 def hold_out(tasks: list[Task], question: str, share: float) -> tuple[list[Task], list[Task]]:
     """The rest, and a share chosen by the questions' text: a repeated question is never on both sides."""
-    questions = sorted({task[question] for task in tasks}, key=derive_seed)
-    held = set(questions[: math.ceil(round(share * len(questions), 6))])
-    return [task for task in tasks if task[question] not in held], [task for task in tasks if task[question] in held]
+    questions = sorted({_key(task, question) for task in tasks}, key=derive_seed)
+    chosen = set(questions[: math.ceil(round(share * len(questions), 6))])
+    held = [task for task in tasks if _key(task, question) in chosen]
+    return without(tasks, held, question), held
+
+
+def without(tasks: list[Task], others: list[Task], question: str) -> list[Task]:
+    """The tasks whose question none of the others has."""
+    asked = {_key(task, question) for task in others}
+    return [task for task in tasks if _key(task, question) not in asked]
+
+
+def _key(task: Task, question: str) -> str:
+    return " ".join(task[question].split())

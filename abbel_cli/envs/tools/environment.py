@@ -99,8 +99,7 @@ class ToolEnvironment(Environment):
             raise UserError(f"The environment {self.name} needs questions; pass a file or a hub name as --data.")
         if test is None:
             train, test = dataset.hold_out(train or [], question, settings.test_share)
-        tested = {task[question] for task in test}
-        unseen = [task for task in train or [] if task[question] not in tested]
+        unseen = dataset.without(train or [], test, question)
         train, validation = dataset.hold_out(unseen, question, settings.validation_share)
         return {"train": train, "warm-start": train, "validation": validation, "test": test}
 
@@ -112,7 +111,10 @@ class ToolEnvironment(Environment):
             located = dataset.read_source(source, hub_split, self.settings.hub_config)
         else:
             return None
-        return dataset.checked(located, self.settings.question_column, self.settings.answer_column)
+        tasks = dataset.checked(located, self.settings.question_column, self.settings.answer_column)
+        if not tasks and rows is None:
+            raise UserError(f"{source} holds no rows; name data that has some.")
+        return tasks
 
 
 def _repeated(names: list[str]) -> str | None:

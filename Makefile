@@ -44,7 +44,7 @@ compare: .venv/.ready
 	@$(BIN)/python -m benchmarks.compare $(ARGS)
 
 SEEDS ?= 1 2 3
-STUDY ?= study-abbel study-abbel-domain study-full
+STUDY ?= study-full study-abbel study-abbel-domain
 PAPER ?= lock-full lock-full-beliefs lock-abbel lock-abbel-domain
 
 # Trains and sweeps each of the recipes $(2) on each seed, into runs/$(1). Repeating it continues where it stopped.
@@ -53,7 +53,7 @@ define experiment
 		$(BIN)/abbel train $$recipe --seed $$seed --out runs/$(1)/$$recipe-seed$$seed $(ARGS); \
 		$(BIN)/abbel eval --ckpts runs/$(1)/$$recipe-seed$$seed; \
 	done; done
-	$(BIN)/abbel report runs/$(1)/*-seed* --out runs/$(1)/report $(3)
+	$(BIN)/abbel report $(foreach recipe,$(2),runs/$(1)/$(recipe)-seed*) --out runs/$(1)/report $(3)
 endef
 
 study: .venv/.ready

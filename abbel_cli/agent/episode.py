@@ -13,7 +13,7 @@ from abbel_cli.agent.memory import MODES, Brief, Memory
 from abbel_cli.agent.players import Player
 from abbel_cli.agent.records import Call, End, Episode, Kind, Message, Turn
 from abbel_cli.envs.base import Action, Environment, Game, Observation, Posterior, Score, Split
-from abbel_cli.errors import AbbelError, PromptTooLong
+from abbel_cli.errors import AbbelError, PromptTooLong, UserError
 from abbel_cli.seeds import derive_seed
 from abbel_cli.settings.schema import PlaySettings
 from abbel_cli.tracebacks import BrokenRule, describe_failure
@@ -103,6 +103,8 @@ class Play:
     async def _turns(self) -> End:
         game = self.game
         await game.open()
+        if len(game.action_tags) > 1 and not self.settings.prompts.tags:
+            raise UserError("This environment tells its actions apart by their tags; set prompts.tags to true.")
         self.episode.max_turns = game.max_turns
         self.memory = MODES[self.settings.mode](Brief(game.instructions, game.task, game.action_format), self.settings)
         self.max_calls = self.settings.call_limit(game.max_turns, training=self.split == "train")

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from abbel_cli.commands.options import Json, Out, TrustCode, app_for, positionals, value_of
+from abbel_cli.commands.ranks import COMMAND_LINE, Gpus, run_on_ranks
 from abbel_cli.errors import UserError
 from abbel_cli.runs.folder import Run
 from abbel_cli.settings.recipe import Recipe, load_recipe
@@ -14,6 +15,7 @@ from abbel_cli.settings.schema import EvalSettings
 
 def build(args: list[str]) -> typer.Typer:
     args[:] = _one_flag_each("--ckpts", args)
+    COMMAND_LINE[:] = ["eval", *args]
     recipe = recipe_named_in(args)
     return app_for(evaluate, EvalSettings, *([recipe.env_class.Settings] if recipe else []))
 
@@ -53,18 +55,19 @@ def evaluate(
     steps: Annotated[str | None, typer.Option(help="Only these steps of each run, such as 0,20,40.")] = None,
     watch: Annotated[bool, typer.Option("--watch", help="Follow the runs until their training ends.")] = False,
     out: Out = None,
+    gpus: Gpus = 1,
     trust_code: TrustCode = False,
     json: Json = False,
     *,
     flags: Mapping[str, Any],
 ) -> None:
     """Evaluate a run's starting model and checkpoints, or one --model, on the same seeded test tasks."""
-    from abbel_cli.commands.display import console, print_json, run_live
+    from abbel_cli.commands.display import console, print_json
     from abbel_cli.commands.tables import summary_table
     from abbel_cli.evaluation import sweep
 
     request = sweep.EvalRequest(target, ckpts or (), _numbers(steps), flags, out, watch, trust_code)
-    result = run_live(lambda progress: sweep.evaluate(request, progress))
+    result = run_on_ranks(gpus, lambda progress: sweep.evaluate(request, progress))
     if json:
         print_json(result.rows)
     elif result.rows:

@@ -46,4 +46,7 @@ def train(
     elif dry_run:
         print(to_yaml(result["settings"]), end="")
     else:
-        console().print(f"Done. Evaluate it with: abbel eval --ckpts {shlex.quote(result['run'])}", soft_wrap=True)
+        trust = " --trust-code" if ":" in result["settings"]["env"] else ""
+        console().print(
+            f"Done. Evaluate it with: abbel eval --ckpts {shlex.quote(result['run'])}{trust}", soft_wrap=True
+        )

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from math import fsum
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from abbel_cli.agent.batch import play_all
@@ -14,8 +16,9 @@ from abbel_cli.engines.clients import Clients
 from abbel_cli.engines.receipts import Tab
 from abbel_cli.envs.base import Environment
 from abbel_cli.envs.opening import example_game, open_environment
-from abbel_cli.errors import AbbelError, require
+from abbel_cli.errors import AbbelError, UserError, require
 from abbel_cli.evaluation.store import Cell, EvalStore
+from abbel_cli.ranks.world import WORLD
 from abbel_cli.runs.folder import Run
 from abbel_cli.runs.tracking import Tracker
 from abbel_cli.seeds import derive_seed
@@ -37,7 +40,9 @@ class RowJob:
 
     def __post_init__(self) -> None:
         free = [*self.setup.addresses(), *(["model"] if self.cell.run else [])]
-        self.missing = self.store.missing(self.cell, self.settings, self.env.data_files(), free)
+        self.missing = WORLD.on_leader(
+            lambda: self.store.missing(self.cell, self.settings, self.env.data_files(), free)
+        )
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -94,7 +99,9 @@ class Rows:
         """One for each of the environment's variants."""
         setup, jobs = recipe.for_evaluation(flags), []
         self.clients.follow(setup.settings)
-        if setup.settings.wandb:
+        if WORLD.size > 1 and (setup.settings.base_url or setup.settings.max_cost):
+            raise UserError("Paid calls are counted in one process; drop --gpus, or --base-url and --max-cost.")
+        if setup.settings.wandb and WORLD.leads:
             require("wandb", "wandb")
             self._tracked.setdefault(out, setup.settings)
         if run:
@@ -117,6 +124,8 @@ class Rows:
 
     def open_store(self, out: Path) -> EvalStore:
         """What its replies have cost counts towards --max-cost, so repeating a command spends no more."""
+        if not WORLD.leads:  # Only the leader writes to the folder; `play` hands it the other ranks' episodes.
+            out = Path(self.clients.enter_context(TemporaryDirectory(prefix="abbel-")))
         store = self.clients.enter_context(EvalStore.open(out))
         for receipt in store.receipts.earlier.values():
             self.clients.wallet.count(receipt.model, receipt.completion)
@@ -136,13 +145,20 @@ class Rows:
         for job, _ in cast:
             job.store.begin(job.cell, job.settings, job.env.data_files(), job.env.baselines())
         order = sorted((index, row) for row, (job, _) in enumerate(cast) for index in job.missing)
-        plays = (_RowPlay(*cast[row], index) for index, row in order)
+        plays = (_RowPlay(*cast[row], index) for index, row in WORLD.mine(order))
+        handed_over: list[Episode] = []
+        done = (lambda episode: self.progress.advance()) if WORLD.leads else handed_over.append
         try:
-            await play_all(plays, cast[0][0].setup.settings.concurrency, lambda episode: self.progress.advance())
+            await play_all(plays, cast[0][0].setup.settings.concurrency, done)
         except AbbelError:
             await self.clients.wallet.collect()
             self._tell_spending()
             raise
+        stores = {job.cell.key: job.store for job, _ in cast}
+        for episode in chain(*WORLD.gather(handed_over)):
+            if WORLD.leads:
+                stores[Cell.of(episode).key].add(episode)
+                self.progress.advance()
         for job, _ in cast:
             job.missing = []
         for store in {job.store for job, _ in cast}:

@@ -13,6 +13,7 @@ from abbel_cli.evaluation.rows import RowJob, Rows
 from abbel_cli.evaluation.store import folder_name
 from abbel_cli.files import unused
 from abbel_cli.progress import Progress
+from abbel_cli.ranks.world import WORLD
 from abbel_cli.runs.folder import Run
 from abbel_cli.settings.recipe import Recipe, load_recipe
 
@@ -117,11 +118,11 @@ class _Sweep:
                 runs[path.resolve()] = list(self.request.steps)
             else:
                 self.problems[f"{path} is not a run folder or a checkpoint; name the --out of an `abbel train`."] = None
-        if len({path.name for path in runs}) < len(runs) and self.request.out:
-            raise UserError("Two of the runs have the same folder name; rename one, or drop --out.")
+        if len({path.name for path in runs}) < len(runs) and (self.request.out or WORLD.size > 1):
+            raise UserError("Two of the runs have the same folder name; rename one, or evaluate them apart.")
         seen: set[tuple[Path, int]] = set()
         while True:
-            training = self.request.watch and any(Run(path).is_training for path in runs)
+            training = self.request.watch and WORLD.on_leader(lambda: any(Run(path).is_training for path in runs))
             work = [
                 pair for path, steps in runs.items() for pair in await self._new_work(Run(path), steps, seen, training)
             ]
@@ -136,7 +137,7 @@ class _Sweep:
     ) -> list[tuple["Subject", RowJob]]:
         from abbel_cli.evaluation.subjects import checkpoint_subject
 
-        recipe, work, saved = self.request.recipe_for(run), [], run.checkpoints.steps()
+        recipe, work, saved = self.request.recipe_for(run), [], WORLD.on_leader(run.checkpoints.steps)
         out = self.request.out or run.path / "eval" / _folder_name(self.request)
         for step in sorted(set(chosen) or {0, *saved}):
             coming = training and step not in saved and (step or run.info()["settings"]["warm_start_steps"])

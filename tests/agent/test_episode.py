@@ -156,6 +156,12 @@ def test_a_reward_that_is_not_finite_is_an_error(monkeypatch):
     assert "not finite" in play([act("472")]).error
 
 
+def test_actions_of_several_kinds_cannot_do_without_tags(monkeypatch):
+    monkeypatch.setattr(Lock, "action_tags", ("ask", "code"))
+    with pytest.raises(AbbelError, match="by their tags"):
+        play(["472"], prompts={"tags": False})
+
+
 def test_every_call_has_a_stream_of_its_own():
     """Pitfall 8."""
 

@@ -103,6 +103,12 @@ def test_two_ranks_with_real_vllm_train_as_one_does(abbel, toy_recipe, rank):
     assert_like("two", "one", 3)
 
 
+def test_a_sweep_on_two_ranks_gives_the_same_rows(abbel, toy_recipe):
+    abbel("train", toy_recipe, "--out", "run", "--lora-rank", 4)
+    sweep = ["eval", "--ckpts", "run", "--trust-code", "--json"]
+    assert json.loads(run_python("-m", "abbel_cli", *sweep, "--gpus", 2)) == abbel(*sweep, "--out", "one").json
+
+
 def start(*args):
     return subprocess.Popen([sys.executable, *map(str, args)], env=ENVIRONMENT, stderr=subprocess.PIPE, text=True)
 

@@ -1,6 +1,7 @@
 """Where a model is served: its URL, the key that may go there, and the dialect that is spoken there."""
 
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,15 +13,17 @@ from abbel_cli.errors import UserError
 OPENROUTER, OPENAI = "openrouter.ai", "api.openai.com"
 OPENROUTER_URL = f"https://{OPENROUTER}/api/v1"
 PROVIDER_KEYS = {OPENROUTER: "OPENROUTER_API_KEY", OPENAI: "OPENAI_API_KEY"}
+_LOGIN = re.compile(r"^(\w+://)?+([^/]*|[^/]*:.*)@")
+_SECRET_IN_QUERY = re.compile(r"[?&#][\w-]*(key|token|secret|sig|pass|auth|code)[\w-]*=", re.IGNORECASE)
 
 
 def refuse_secrets(settings: Mapping[str, Any]) -> None:
     """Settings are stored and shown, so an address must hold no secret. The messages repeat no value."""
     for name, value in settings.items():
         flag = f"--{str(name).replace('_', '-')}"
-        if flag.endswith("-url") and isinstance(value, str) and set(value) & set("@?#"):
+        if flag.endswith("-url") and (_LOGIN.search(str(value)) or _SECRET_IN_QUERY.search(str(value))):
             raise UserError(
-                f"{flag} holds a password or a query, which would be saved with the results; "
+                f"{flag} holds a password or a key, which would be saved with the results; "
                 "give the plain URL, and keep the key in an environment variable."
             )
         if flag.endswith("-key-env") and value and not str(value).isidentifier():
@@ -45,6 +48,8 @@ class Endpoint:
     def at(cls, url: str, key_env: str | None = None) -> "Endpoint":
         """A provider gets its own key, and no other server does. Those get the key in `key_env`, or none."""
         refuse_secrets({"base_url": url, "api_key_env": key_env})
+        if set(url) & set("?#"):
+            raise UserError("A server's URL cannot have a query; write it like http://localhost:8000/v1.")
         if not _is_url(url):
             raise UserError(f"{url!r} is not a URL; write it like http://localhost:8000/v1.")
         url, provider = url.rstrip("/").removesuffix("/chat/completions"), provider_of(url)

@@ -7,7 +7,7 @@ from aiohttp import web
 
 from abbel_cli.engines.base import Sampling
 from abbel_cli.engines.completions import Fault, read_completion
-from abbel_cli.engines.endpoint import OPENROUTER_URL, Endpoint
+from abbel_cli.engines.endpoint import OPENROUTER_URL, Endpoint, refuse_secrets
 from abbel_cli.engines.http import HttpEngine
 from abbel_cli.engines.throttle import Throttle
 from abbel_cli.errors import AbbelError, PromptTooLong, ServiceError, UserError
@@ -183,7 +183,10 @@ def test_another_server_gets_only_a_key_named_for_it_and_cannot_echo_it(keys):
         ("localhost:8000", None, "not a URL"),
         ("http://localhost:port/v1", None, "not a URL"),
         ("http://me:hunter2@localhost/v1", None, "password"),
-        ("http://localhost/v1?key=hunter2", None, "query"),
+        ("http://me:hunter2/x@localhost/v1", None, "password"),
+        ("hunter2@localhost/v1", None, "password"),
+        ("http://localhost/v1?api-key=hunter2", None, "password or a key"),
+        ("http://localhost/v1?k=hunter2", None, "query"),
         ("http://localhost/v1", "sk-hunter2", "not the key"),
         ("http://localhost/v1", "BROKEN", "line break"),
         (OPENROUTER_URL, None, "OPENROUTER_API_KEY is not set"),
@@ -195,3 +198,7 @@ def test_a_bad_address_is_refused_without_repeating_a_secret(url, key_env, words
     with pytest.raises(UserError, match=words) as refusal:
         Endpoint.at(url, key_env)
     assert "hunter2" not in str(refusal.value)
+
+
+def test_an_environments_own_address_may_have_a_harmless_query():
+    assert refuse_secrets({"data_url": "https://example/set@main/rows?raw=true", "other_url": None}) is None

@@ -160,6 +160,7 @@ def test_what_simulator_and_judge_see_and_how_they_sample(game):
     env = game("twenty_questions", "Otter", replies, ["<NOTVALID>"] * 3)
     episode = moves(env, "Is it Alive?", "b", "c")
     assert [turn.observation for turn in episode.turns] == ["YES.", "Ask again.", "No"]
+    assert episode.metrics["unusable_replies"] == 1 / 3
     (dialogue, simulated), (judged, judging) = env.simulator.calls[1], env.judge.calls[1]
     assert seen(dialogue) == "SIMULATE Otter\nis it alive?\n(It is Otter.)\nYES.\nb\n(It is Otter.)"
     assert seen(judged) == "JUDGE Otter\nb Verdict?"

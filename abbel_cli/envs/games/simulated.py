@@ -87,7 +87,7 @@ class SimulatedGame(PaprikaGame):
         super().__init__(env.prompts, task)
         self.env, self.seed = env, seed
         self.dialogue: list[Message] = [{"role": "system", "content": self.fill(env.prompts.env)}]
-        self.marker = False
+        self.marker, self.unusable = False, 0
         self.verdicts: list[bool | None] = []
 
     async def play(self, move: str) -> Observation:
@@ -102,8 +102,9 @@ class SimulatedGame(PaprikaGame):
         return bool(read_verdict(await self._judge(move)))
 
     def metrics(self) -> dict[str, float]:
-        unread = {"unread_verdicts": self.verdicts.count(None) / len(self.verdicts)} if self.verdicts else {}
-        return {"marker_success": self.marker, **unread}
+        faults = {"unread_verdicts": self.verdicts.count(None), "unusable_replies": self.unusable}
+        shares = {name: count / len(self.verdicts) for name, count in faults.items() if self.verdicts}
+        return {"marker_success": self.marker, **shares}
 
     async def _simulate(self, move: str) -> str:
         env, settings = self.env, self.env.settings
@@ -114,6 +115,7 @@ class SimulatedGame(PaprikaGame):
         said = await _ask("simulator", env.simulator, asked, sampling)
         if not said or (env.allowed_replies and said.lower().removesuffix(".") not in env.allowed_replies):
             said = self.fill(env.prompts.environment_default_response) or _NO_ANSWER
+            self.unusable += 1
         self.dialogue = [*asked, assistant(said)]
         return said
 

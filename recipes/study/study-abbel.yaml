@@ -1,7 +1,12 @@
 # The paper's comparison at a size for two CPU cores; `make study` runs it.
-# The warm start is stopped early, so that GRPO has room to show what it does.
+# The warm start stops at about half of the episodes won, so that GRPO has room to show what it does.
 extends: demo
 grader: none
-warm_start_steps: 130
-steps: 30
-save_every: 10
+warm_start_steps: 100
+steps: 40
+tasks_per_step: 8
+group_size: 4
+lr: 5e-5
+
+test:
+  episodes: 200

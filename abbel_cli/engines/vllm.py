@@ -59,6 +59,7 @@ class VllmBackend:
             enable_prefix_caching=True,
             max_model_len=self.context,
             max_num_seqs=256,
+            tensor_parallel_size=budget.tensor_parallel,
             kv_cache_memory_bytes=max(budget.cache, (self.context + 256) * budget.cache_per_token),
             gpu_memory_utilization=min(budget.engine / machine.memory, 0.9),
             **options,

@@ -1,6 +1,7 @@
 """What is known for certain, as the values still possible in each slot."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 Candidates = Mapping[str, Sequence[str]]
 
@@ -43,7 +44,7 @@ class Posterior:
         """Whether the believed candidates allow exactly what the true ones do."""
         return all(set(believed[name]) == set(values) for name, values in self.candidates.items())
 
-    @property
+    @cached_property
     def _single_characters(self) -> bool:
         return all(len(value) == 1 for value in self.values)
 

@@ -8,7 +8,7 @@ from abbel_cli.agent.players import ModelPlayer
 from abbel_cli.engines.base import Engine
 from abbel_cli.engines.chat import ChatFormat
 from abbel_cli.engines.clients import Clients
-from abbel_cli.engines.launch import choose_engine, open_sampler
+from abbel_cli.engines.launch import choose_engine, open_sampler, split_engine
 from abbel_cli.engines.local import LocalEngine
 from abbel_cli.engines.sampler import Sampler
 from abbel_cli.errors import UserError
@@ -71,7 +71,9 @@ class Stage(ExitStack):
             if self._started and self._started[2] != base.architecture:
                 self.clients.progress.note(f"{base.name} is another base model, so it gets an engine of its own.")
             self.close()
-            budget = Budget(base, machine, self.lora_rank, cache_tokens=256 * self.context, cache_share=0.4)
+            share = min(max(0.8 - Budget(base, machine).weights / machine.memory, 0.1), 0.4)
+            budget = Budget(base, machine, self.lora_rank, cache_tokens=256 * self.context, cache_share=share)
+            budget = split_engine(budget, kind, settings.tensor_parallel, lambda b: b.engine < 0.9 * machine.memory)
             self._sampler = self.enter_context(open_sampler(kind, budget, self.context, ADAPTERS_AT_ONCE))
             self._started = wanted
         elif base != self._loaded:

@@ -21,7 +21,7 @@ from abbel_cli.seeds import derive_seed
 
 EVAL_MARKER = "eval.json"
 FREE_TO_CHANGE = (
-    *("episodes", "concurrency", "engine", "wandb", "wandb_project"),
+    *("episodes", "concurrency", "engine", "tensor_parallel", "wandb", "wandb_project"),
     *("base_url", "api_key_env", "max_cost", "prices", "request_timeout"),
 )
 

@@ -12,6 +12,7 @@ from abbel_cli.grading.case import BeliefCase, Grader
 from abbel_cli.grading.domain import BeliefParser, Domain
 from abbel_cli.grading.reconstruction import Reconstruction
 from abbel_cli.plugins import load_object
+from abbel_cli.ranks.world import WORLD
 from abbel_cli.settings.schema import GRADERS, TrainSettings
 
 
@@ -58,7 +59,8 @@ async def _checked_parser(
         start() if name == "start" else await clients.model(str(name), settings.parser_url, settings.parser_key_env)
     )
     clients.progress.begin("Trying the belief parser")
-    accuracy = await parser.check(posterior, "the starting model" if name == "start" else str(name))
+    called = "the starting model" if name == "start" else str(name)
+    accuracy = await WORLD.awaited_on_leader(lambda: parser.check(posterior, called))
     clients.progress.note(f"The belief parser read {accuracy:.0%} of the known beliefs.")
     return parser
 

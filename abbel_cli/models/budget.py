@@ -27,6 +27,7 @@ class Budget:
     cache_share: float = 1 / 6
     """The most of the device that the cache may take."""
     ranks: int = 1
+    tensor_parallel: int = 1
 
     def _dimension(self, name: str, default: int = 1) -> int:
         value = getattr(self.source.config.get_text_config(), name, None)
@@ -58,7 +59,7 @@ class Budget:
 
     @property
     def engine(self) -> int:
-        return self.weights + self.cache + (2 * GIB if self.machine.has_gpu else 0)
+        return self.weights // self.tensor_parallel + self.cache + (2 * GIB if self.machine.has_gpu else 0)
 
     @property
     def learner(self) -> int:

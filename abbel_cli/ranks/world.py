@@ -1,7 +1,7 @@
 """The ranks of a job. A single process is the simplest case, and needs no torch."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -11,15 +11,18 @@ from abbel_cli.errors import AbbelError
 
 T = TypeVar("T")
 
-# Ranks wait for each other's longest episode. A rank that has died is noticed by the heartbeat, not by this.
-_PATIENCE = timedelta(hours=12)
-
 
 @dataclass
 class World:
     rank: int = 0
     size: int = 1
     group: Any = None
+    team_size: int = 1
+    """Neighbouring ranks that share one tensor-parallel engine."""
+    catch_up: Callable[[], None] = lambda: None
+    """Brings a team's engine to the same point on all its ranks. They must call it before any other collective."""
+    patience: timedelta = timedelta(hours=12)
+    """Ranks wait for each other's longest episode. One that has died is noticed by the heartbeat, not by this."""
     farewell: ExitStack = field(default_factory=ExitStack)
     """Closed once the ranks have finished talking to each other."""
 
@@ -29,7 +32,9 @@ class World:
         return self.rank == 0
 
     def mine(self, items: Sequence[T]) -> Sequence[T]:
-        return items[self.rank :: self.size]
+        """The episodes that this rank plays. Of each team, only the first rank plays any."""
+        team, place = divmod(self.rank, self.team_size)
+        return () if place else items[team :: self.size // self.team_size]
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank. No rank goes on until all have called it."""
@@ -37,6 +42,7 @@ class World:
             return [value]
         from torch.distributed import all_gather_object
 
+        self.catch_up()
         values = [value] * self.size
         all_gather_object(values, value, self.group)
         return values
@@ -44,14 +50,25 @@ class World:
     def on_leader(self, action: Callable[[], T]) -> T:
         """Once all ranks are here, the leader acts, and all get its result or its refusal."""
         self.gather(None)
-        outcome: T | AbbelError | None = None
+        outcome: Any = None
         try:
             outcome = action() if self.leads else None
         except AbbelError as error:
             outcome = error
+        return self._from_leader(outcome)
+
+    async def awaited_on_leader(self, action: Callable[[], Awaitable[T]]) -> T:
+        outcome: Any = None
+        try:
+            outcome = await action() if self.leads else None
+        except AbbelError as error:
+            outcome = error
+        return self._from_leader(outcome)
+
+    def _from_leader(self, outcome: Any) -> Any:
         if isinstance(outcome := self.gather(outcome)[0], AbbelError):
             raise outcome
-        return outcome  # type: ignore[return-value]
+        return outcome
 
     @contextmanager
     def led(self, context: Callable[[], AbstractContextManager[T]]) -> Iterator[T]:
@@ -77,9 +94,9 @@ def joined() -> Iterator[None]:
 
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=_PATIENCE)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=WORLD.patience)
     WORLD.rank, WORLD.size = dist.get_rank(), dist.get_world_size()
-    WORLD.group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    WORLD.group = dist.new_group(backend="gloo", timeout=WORLD.patience)
     with WORLD.farewell, heartbeat():
         yield
     if dist.is_initialized():

@@ -84,7 +84,11 @@ class Recipe:
 
     def for_evaluation(self, flags: Mapping[str, Any]) -> Setup[EvalSettings]:
         """Training's settings, then the test settings, then flags. The seed is not inherited, so runs share tasks."""
-        only_training = {"seed", "wandb"} | TrainSettings.model_fields.keys() - EvalSettings.model_fields.keys()
+        only_training = {
+            "seed",
+            "wandb",
+            "tensor_parallel",
+        } | TrainSettings.model_fields.keys() - EvalSettings.model_fields.keys()
         inherited = {k: v for k, v in merge(self.env_class.defaults, self.values).items() if k not in only_training}
         required = {k: v for k, v in flags.items() if _is_required(self.env_class.Settings, k)}
         return self._setup(

@@ -39,6 +39,9 @@ class PlaySettings(Settings):
     engine: Literal["auto", "vllm", "embedded"] = option(
         "auto", "What samples replies; auto is vLLM on a GPU.", "Model"
     )
+    tensor_parallel: int | None = option(
+        None, "GPUs that share one vLLM engine; by default the fewest that fit.", "Model", ge=1
+    )
     precision: Literal["auto", "bf16", "fp32"] = option("auto", "Arithmetic; auto is bf16 where it is fast.", "Model")
     seed: int = option(0, "Decides the tasks and every sample.", "Model", ge=0)
     temperature: float = option(1.0, "Sampling temperature. Nothing else shapes the samples.", "Model", ge=0)

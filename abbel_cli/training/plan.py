@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any
 
 from abbel_cli.engines.chat import ChatFormat
-from abbel_cli.engines.launch import choose_engine
+from abbel_cli.engines.launch import choose_engine, split_engine
 from abbel_cli.engines.vllm import served_rank
 from abbel_cli.errors import UserError
 from abbel_cli.models.budget import Budget
@@ -70,10 +70,17 @@ def make_plan(setup: Setup[TrainSettings], has_teacher: bool) -> Plan:
     if warm and settings.warm_start_lr is None:
         chosen["warm_start_lr"] = (1e-3 if rank else 3e-4) if source.parameters < _SMALL else (1e-4 if rank else 1e-5)
 
-    budget = training_budget(source, machine, settings, rank)
+    budget = split_engine(
+        training_budget(source, machine, settings, rank), engine, settings.tensor_parallel, lambda b: b.fits
+    )
     check_fit(budget)
     said = [f"{name} {value}" for name, value in chosen.items() if getattr(setup.settings, name) in (None, "auto")]
     said += [f"engine {engine}"] if settings.engine == "auto" else []
+    said += (
+        [f"tensor_parallel {budget.tensor_parallel}"]
+        if budget.tensor_parallel != (settings.tensor_parallel or 1)
+        else []
+    )
     notes = [f"Chosen for {machine.name}: {', '.join(said)}."] if said else []
     return Plan(setup.choosing(**chosen, revision=source.revision), source, chat, machine, budget, engine, notes)
 

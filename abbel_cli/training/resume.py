@@ -14,7 +14,16 @@ from abbel_cli.training.demonstrations import episode_files
 from abbel_cli.training.plan import Plan
 
 FREE_TO_CHANGE = (
-    *("steps", "engine", "micro_batch_tokens", "save_every", "keep_checkpoints", "keep_optimizer", "eval_every"),
+    *(
+        "steps",
+        "engine",
+        "tensor_parallel",
+        "micro_batch_tokens",
+        "save_every",
+        "keep_checkpoints",
+        "keep_optimizer",
+        "eval_every",
+    ),
     *("on_checkpoint", "on_checkpoint_timeout", "wandb", "wandb_project", "parser_url", "parser_key_env"),
 )
 _CHOSEN = ("model", "revision", "precision", "lr", "lora_rank", "warm_start_steps", "warm_start_lr", "parser_model")

@@ -24,6 +24,7 @@ from tests.support.models import cpu, stock
 from tests.support.vllm_process import ENVIRONMENT, needs_vllm, run_python
 
 TORCHRUN = ["-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1"]
+SHARED_ENGINE = ["--engine", "vllm", "--gpus", 2, "--tensor-parallel", 2]
 CASES = [(name, rank, "fp32") for name in ("llama", "windowed") for rank in (0, 4)] + [
     ("llama", r, "bf16") for r in (0, 4)
 ]
@@ -101,6 +102,15 @@ def test_two_ranks_with_real_vllm_train_as_one_does(abbel, toy_recipe, rank):
     assert json.loads(run_python(*train, "--out", "two", "--gpus", 2))["step"] == 3
     run_python(*train, "--out", "one")
     assert_like("two", "one", 3)
+
+
+@needs_vllm
+@pytest.mark.parametrize("rank", [0, 4])
+def test_two_ranks_share_one_tensor_parallel_engine(toy_recipe, tmp_path, rank):
+    flags = ["--lora-rank", rank, "--lr", 0.02, "--steps", 3, "--eval-every", 2, "--eval-episodes", 2]
+    run_python("-m", "abbel_cli", "train", toy_recipe, *flags, *SHARED_ENGINE, "--out", tmp_path / "run")
+    metrics = Run(tmp_path / "run").metrics()
+    assert [(line["episodes"], line["logprob_gap"] < 1e-3) for line in metrics] == [(6, True)] * 3
 
 
 def test_a_sweep_on_two_ranks_gives_the_same_rows(abbel, toy_recipe):

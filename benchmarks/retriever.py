@@ -1,6 +1,6 @@
 """Queries per second of abbel's retriever and of servers that handle each request alone, in one run.
 
-Every client sends one query at a time, and no server sees a query twice. The last line printed is JSON.
+Every client sends one query at a time, and no query is repeated within a measurement. The last line printed is JSON.
 """
 
 import asyncio

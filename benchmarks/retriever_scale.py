@@ -48,7 +48,8 @@ def write_corpus(path: Path, size: int, words: int) -> None:
 
 
 def build(corpus: Path, index: Path, encoder: str | None) -> dict[str, float]:
-    """BM25's figures include the first check of the corpus."""
+    """The time includes imports, loading the encoder, and for BM25 the first check of the corpus."""
+    start = time.perf_counter()
     if encoder:
         stored = StoredIndex(index, "dense", None, IndexSettings(), encoder)
         real, rng = stored.encoder.encode, np.random.default_rng(0)
@@ -58,8 +59,6 @@ def build(corpus: Path, index: Path, encoder: str | None) -> dict[str, float]:
             return rng.random((len(texts), stored.encoder.dimension), np.float32) if is_passage else real(texts, kind)
 
         stored.encoder.encode = encode
-    start = time.perf_counter()
-    if encoder:
         stored.build(Corpus(corpus, Progress()), Progress())
     else:
         find_or_build(IndexSettings(corpus=corpus, index=index), Progress())

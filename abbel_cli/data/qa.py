@@ -70,7 +70,7 @@ def prepare_qa(
 def prepared_copy(file: Path, progress: Progress) -> Path:
     """A dataset's own file, prepared with the defaults in the cache. Equal files always get equal splits."""
     with open_bytes(file) as stream:
-        digest = hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[arg-type]
+        digest = hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
     folder = cache_for(KIND, file) / f"{FORMAT}-{digest[:16]}"
     with one_at_a_time(folder):
         if not (folder / MANIFEST).exists() or b'"unfinished"' in (folder / MANIFEST).read_bytes():

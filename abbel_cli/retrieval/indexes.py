@@ -82,12 +82,12 @@ def find_or_build(settings: IndexSettings, progress: Progress) -> StoredIndex:
     """An index in the cache follows its corpus. One that the user named is never replaced, only refused."""
     named, encoder = settings.index, settings.encoder or DEFAULT_ENCODER
     method = settings.method or ("dense" if settings.encoder or settings.compression else None)
+    corpus = Corpus(settings.corpus, progress) if settings.corpus else None
     if named and any(named.glob("segments_*")):
         _expect(named, "method", "bm25", method)
-        return StoredIndex(named, "lucene", settings.corpus and Corpus(settings.corpus, progress), settings, encoder)
-    if settings.corpus is None:
+        return StoredIndex(named, "lucene", corpus, settings, encoder)
+    if corpus is None:
         raise UserError("Say which passages to search with --corpus; `abbel prepare-data` can write them.")
-    corpus = Corpus(settings.corpus, progress)
     if named and named.is_file():
         _expect(named, "method", "dense", method)
         if settings.compression:

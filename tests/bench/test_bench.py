@@ -10,12 +10,10 @@ from abbel_cli.models.machine import GIB, Machine
 from abbel_cli.settings.schema import TrainSettings
 from abbel_cli.training.loss import Objective
 from abbel_cli.training.plan import default_rank, training_budget
-from benchmarks.compare import compare
 from benchmarks.upstream import Upstream
 from tests.support.learning import learner_for, rows
 from tests.support.models import cpu
-
-SMALL = {"episodes": 2, "max_attempts": 1}
+from tests.support.vllm_process import run_python
 
 
 @pytest.mark.parametrize("rank", [0, 4])
@@ -29,10 +27,12 @@ def test_bench_replays_the_planned_lengths(abbel, tiny, rank):
     assert {"rollout_s", "update_s", "sync_s", "tokens_per_s", "update_mfu", "peak_memory_gib"} <= result.keys()
 
 
-def test_compare_ends_with_a_line_of_json(tiny, capsys):
-    compare(flags={"model": str(tiny().folder), "lora_rank": 4, **SMALL})
-    result = json.loads(capsys.readouterr().out.splitlines()[-1])
+def test_compare_ends_with_a_line_of_json(tiny):
+    """In a process of its own, since TRL patches transformers."""
+    flags = ["--model", tiny().folder, "--engine", "embedded", "--lora-rank", 4, "--episodes", 2, "--max-attempts", 1]
+    result = json.loads(run_python("-m", "benchmarks.compare", *flags).splitlines()[-1])
     assert result["upstream_ratio"] == result["upstream"]["step_s"] / result["abbel"]["step_s"]
+    assert result["trl_ratio"] == result["single_turn"]["trl_s"] / result["single_turn"]["abbel_s"]
 
 
 def test_the_baseline_does_the_same_learning(tiny, tmp_path):

@@ -1,0 +1,105 @@
+"""TRL's GRPOTrainer, and a single-turn task that both it and abbel can train on.
+
+TRL gets the settings under which it is fastest here: bf16 weights with no fp32 copy, no gradient checkpointing, a fused
+optimizer and the same KL term. It samples with transformers' `generate`, since it does not support our vLLM version.
+"""
+
+import random
+from collections.abc import Sequence
+from functools import partial
+from tempfile import TemporaryDirectory
+from time import perf_counter
+from typing import Any
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import AutoTokenizer, LogitsProcessorList, PrinterCallback, TrainerCallback
+
+from abbel_cli.bench.workload import PlannedCall, PlannedEpisode
+from abbel_cli.models.budget import Budget
+from abbel_cli.seeds import derive_seed
+
+PROMPT_TOKENS, GROUP, MAX_REPLY_TOKENS = 400, 8, 256
+ROWS_PER_PASS = {"cpu": 4, "mps": 8, "cuda": 32}
+
+
+def single_turn_step(budget: Budget, seed: int, episodes: int, median: int = 64) -> list[PlannedEpisode]:
+    """Prompts are random digits, which tokenizers spell one token each, so both trainers see the same ids."""
+    rng, tokenizer = (
+        random.Random(derive_seed("single-turn", seed)),
+        AutoTokenizer.from_pretrained(budget.source.folder),
+    )
+    work = []
+    for _ in range(max(episodes // GROUP, 1)):
+        prompt = tokenizer.encode("".join(rng.choices("0123456789", k=PROMPT_TOKENS)))
+        lengths = [min(max(round(rng.lognormvariate(0, 0.5) * median), 2), MAX_REPLY_TOKENS) for _ in range(GROUP)]
+        work += [PlannedEpisode([PlannedCall(prompt, length)], (-1.0) ** n) for n, length in enumerate(lengths)]
+    return work
+
+
+def trl_step(budget: Budget, warm_up: Sequence[PlannedEpisode], work: Sequence[PlannedEpisode]) -> float:
+    """Seconds for the second of two steps."""
+    from trl import GRPOConfig, GRPOTrainer
+
+    source, machine, steps = budget.source, budget.machine, [warm_up, work]
+    tokenizer, marks = AutoTokenizer.from_pretrained(source.folder, padding_side="left"), []
+    prompts = [tokenizer.decode(e.calls[0].prompt, skip_special_tokens=True) for step in steps for e in step[::GROUP]]
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+            machine.synchronize()
+            marks.append(perf_counter())
+
+    def planned_lengths() -> list[int]:
+        return [episode.calls[0].reply_tokens for episode in steps[len(marks)]]
+
+    def end_as_planned(start: int, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        last = torch.tensor(planned_lengths(), device=ids.device) == ids.shape[1] - start + 1
+        scores[:, tokenizer.eos_token_id] = torch.where(last, 1e4, -torch.inf)
+        return scores
+
+    def reward(completion_ids: list[list[int]], **columns: Any) -> list[float]:
+        assert list(map(len, completion_ids)) == planned_lengths(), "TRL did other work than abbel"
+        return [episode.advantage for episode in steps[len(marks)]]
+
+    rows = min(ROWS_PER_PASS[machine.device.type], len(work))
+    with TemporaryDirectory() as out:
+        config = GRPOConfig(
+            output_dir=out,
+            max_steps=2,
+            num_generations=GROUP,
+            per_device_train_batch_size=rows,
+            gradient_accumulation_steps=len(work) // rows,
+            max_completion_length=MAX_REPLY_TOKENS,
+            beta=0.01,
+            use_cpu=machine.device.type == "cpu",
+            bf16=False,
+            model_init_kwargs={"dtype": machine.dtype},
+            activation_checkpointing=False,
+            optim="adamw_torch_fused",
+            shuffle_dataset=False,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        rank = budget.lora_rank
+        trainer = GRPOTrainer(
+            model=str(source.folder),
+            reward_funcs=reward,
+            args=config,
+            train_dataset=Dataset.from_dict({"prompt": prompts}),
+            processing_class=tokenizer,
+            callbacks=[Clock()],
+            peft_config=LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear") if rank else None,
+        )
+        trainer.remove_callback(PrinterCallback)
+        generate = trainer.model.generate
+
+        def generate_as_planned(**inputs: Any) -> torch.Tensor:
+            processor = partial(end_as_planned, inputs["input_ids"].shape[1])
+            return generate(**inputs, logits_processor=LogitsProcessorList([processor]))
+
+        trainer.model.generate = generate_as_planned
+        trainer.train()
+    return marks[1] - marks[0]

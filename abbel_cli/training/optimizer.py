@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 from abbel_cli.errors import AbbelError, first_line
 from abbel_cli.ranks.world import WORLD
 from abbel_cli.training.sharding import whole
+
+_FILE_BYTES = 2**27
 
 
 class Optimizer:
@@ -52,24 +55,29 @@ class Optimizer:
 
     def save(self, folder: Path) -> None:
         """Each rank writes its share of the fp32 weights and moments, as safetensors. Any number can load them."""
-        self._transfer(
-            dcp.save, folder, storage_writer=dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
-        )
+        # The writer holds a file's content in memory twice over, so files are kept small.
+        state = self._state()
+        ends = accumulate(tensor.numel() * tensor.element_size() // WORLD.size for tensor in state.values())
+        files = {name: end // _FILE_BYTES + 1 for name, end in zip(state, ends)}
+        writer = dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
+        self._transfer(dcp.save, folder, storage_writer=writer)
 
     @torch.no_grad()
     def load(self, folder: Path) -> None:
         self._transfer(dcp.load, folder, storage_reader=dcp.HuggingFaceStorageReader(str(folder)))
         self._publish()
 
-    def _transfer(self, direction: Callable[..., Any], folder: Path, **storage: Any) -> None:
-        state = {
+    def _state(self) -> dict[str, Tensor]:
+        return {
             f"{name}/{kind}": tensor.detach()
             for name, master in self.masters.items()
             for kind, tensor in {"weight": master, **self.adam.state[master]}.items()
         }
+
+    def _transfer(self, direction: Callable[..., Any], folder: Path, **storage: Any) -> None:
         try:
             with warnings.catch_warnings(action="ignore"):
-                direction(state, process_group=WORLD.group, no_dist=WORLD.size == 1, **storage)
+                direction(self._state(), process_group=WORLD.group, no_dist=WORLD.size == 1, **storage)
         except dcp.CheckpointException as error:
             cause = first_line(next(iter(error.failures.values()))[0])
             raise AbbelError(f"Could not {direction.__name__} the optimizer's state in {folder}: {cause}") from None

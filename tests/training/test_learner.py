@@ -230,6 +230,16 @@ def test_base_weights_are_bit_identical_after_a_hundred_lora_syncs(tiny, tmp_pat
     assert len(list(tmp_path.iterdir())) == 1
 
 
+def test_the_optimizers_state_survives_being_saved_in_many_files(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("abbel_cli.training.optimizer._FILE_BYTES", 50_000)
+    saved, loaded = (learner_for(tiny(), machine=cpu("bf16")) for _ in range(2))
+    saved.update(rows())
+    saved.optimizer.save(tmp_path)
+    loaded.optimizer.load(tmp_path)
+    assert len(list(tmp_path.glob("*.safetensors"))) > 5
+    assert [saved.update(rows(n)) for n in (1, 2)] == [loaded.update(rows(n)) for n in (1, 2)]
+
+
 def test_tied_embeddings_stay_one_parameter(tiny, tmp_path):
     """Pitfall 24."""
     learner, backend = learner_for(tiny()), EmbeddedBackend(tiny(), cpu())

@@ -26,7 +26,7 @@ def test_the_sampler_follows_the_learner_and_a_skipped_sync_shows(abbel, toy_rec
     evaluate = ["eval", "--ckpts", tmp_path / "run", "--trust-code", "--temperature", 0, "--json"]
     on_vllm = json.loads(run_python("-m", "abbel_cli", *evaluate, "--engine", "vllm", "--out", tmp_path / "vllm"))
     assert [row["step"] for row in on_vllm] == [0, 1, 5]
-    assert on_vllm == abbel(*evaluate, "--out", tmp_path / "embedded").json
+    assert on_vllm == abbel(*evaluate, "--engine", "embedded", "--out", tmp_path / "embedded").json
     assert replies(tmp_path / "vllm") == replies(tmp_path / "embedded")
 
 

@@ -1,11 +1,14 @@
 """Ctrl-C and SIGTERM (pre-emption) both raise KeyboardInterrupt at once, except in sections that must finish."""
 
+import asyncio
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -41,3 +44,15 @@ def uninterrupted() -> Iterator[None]:
         yield
     if received:
         signal.raise_signal(received[0])
+
+
+def run_interruptibly(job: Coroutine[Any, Any, T]) -> T:
+    """The interrupt lands in whichever task is running, which asyncio would later report with a traceback."""
+
+    def report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        if not isinstance(context.get("exception"), KeyboardInterrupt):
+            loop.default_exception_handler(context)
+
+    with interruptible(), asyncio.Runner() as runner:
+        runner.get_loop().set_exception_handler(report)
+        return runner.run(job)

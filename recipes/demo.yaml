@@ -8,7 +8,7 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 lora_rank: 0
 max_reply_tokens: 24
 
-warm_start_steps: 170
+warm_start_steps: 150
 warm_start_episodes: 4
 steps: 40
 save_every: 20

@@ -1,6 +1,5 @@
 """Rich output. News goes to standard error, so that standard output holds the result alone."""
 
-import asyncio
 import json
 import sys
 from collections.abc import Callable, Coroutine, Mapping
@@ -10,7 +9,7 @@ from typing import Any, TypeVar
 from rich import progress as bars
 from rich.console import Console
 
-from abbel_cli.interrupts import interruptible
+from abbel_cli.interrupts import run_interruptibly
 from abbel_cli.progress import Progress
 
 T = TypeVar("T")
@@ -97,5 +96,5 @@ class LiveProgress(Progress):
 def run_live(job: Callable[[Progress], Coroutine[Any, Any, T]]) -> T:
     """Run a job under the live display. Whatever libraries or environments print joins the news."""
     progress = LiveProgress()
-    with nullcontext() if progress.bar.disable else progress.bar, redirect_stdout(sys.stderr), interruptible():
-        return asyncio.run(job(progress))
+    with nullcontext() if progress.bar.disable else progress.bar, redirect_stdout(sys.stderr):
+        return run_interruptibly(job(progress))

@@ -1,4 +1,3 @@
-import asyncio
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -33,7 +32,7 @@ def play(
     from abbel_cli.commands.display import LiveProgress, console, print_json, printable
     from abbel_cli.commands.keyboard import KeyboardPlayer, Narrator
     from abbel_cli.evaluation.one_episode import play_one
-    from abbel_cli.interrupts import interruptible
+    from abbel_cli.interrupts import run_interruptibly
 
     recipe, screen = load_recipe(target, trust_code), console(stderr=json)
     if Run(Path(target)).exists:
@@ -42,10 +41,8 @@ def play(
     if human:
         flags = {"mode": "full", **flags}
     player = (lambda settings: KeyboardPlayer(settings, screen)) if human else None
-    with interruptible():
-        episode = asyncio.run(
-            play_one(recipe, flags, LiveProgress(), task, Narrator(screen, replies=not human), player)
-        )
+    narrator = Narrator(screen, replies=not human)
+    episode = run_interruptibly(play_one(recipe, flags, LiveProgress(), task, narrator, player))
     outcome = "Success" if episode.success else f"No success ({episode.end.replace('_', ' ')})"
     screen.print(printable(f"\n{outcome}, reward {episode.reward:.3g}. The task was {episode.task}"), style="bold")
     if json:

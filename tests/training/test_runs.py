@@ -1,5 +1,6 @@
 """`abbel train`, end to end on tiny models."""
 
+import gc
 import json
 import os
 import signal
@@ -107,7 +108,7 @@ def test_a_kill_while_saving_leaves_only_whole_checkpoints(abbel, toy_recipe, mo
 @pytest.mark.parametrize(
     ("where", "number"), [("rollout", signal.SIGINT), ("update", signal.SIGTERM), ("log", signal.SIGINT)]
 )
-def test_an_interruption_saves_the_finished_steps(abbel, toy_recipe, monkeypatch, where, number):
+def test_an_interruption_saves_the_finished_steps(abbel, toy_recipe, monkeypatch, caplog, where, number):
     train = ["train", toy_recipe, "--steps", 4]
     abbel(*train, "--out", "straight")
     from abbel_cli.engines.embedded.backend import EmbeddedBackend
@@ -126,6 +127,8 @@ def test_an_interruption_saves_the_finished_steps(abbel, toy_recipe, monkeypatch
 
     monkeypatch.setattr(owner, name, interrupted)
     assert abbel(*train, "--out", "stopped").code == 130
+    gc.collect()
+    assert "never retrieved" not in caplog.text
     checkpoints = Run(Path("stopped")).checkpoints
     assert (checkpoints.latest, checkpoints.steps()) == (2, [])
     assert "from step 2" in abbel(*train, "--out", "stopped").err

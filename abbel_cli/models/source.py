@@ -110,7 +110,7 @@ class ModelSource:
     def load(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
         """The model in evaluation mode, where it stays: dropout would make one batch score two ways."""
         if self.random_weights:
-            with torch.random.fork_rng(), device:
+            with torch.random.fork_rng(devices=[]), device:
                 torch.manual_seed(0)
                 return AutoModelForCausalLM.from_config(self.config, dtype=dtype).eval()
         self.weight_files()

@@ -32,7 +32,7 @@ class Policy:
         self.peft: Any = None
         if lora_rank:
             config = LoraConfig(task_type="CAUSAL_LM", r=lora_rank, lora_alpha=lora_rank, target_modules="all-linear")
-            with torch.random.fork_rng():
+            with torch.random.fork_rng(devices=[]):
                 torch.manual_seed(seed)
                 self.peft = get_peft_model(self.model, config, autocast_adapter_dtype=False).eval()
         self._adapted = [layer for layer in self.model.modules() if isinstance(layer, BaseTunerLayer)]

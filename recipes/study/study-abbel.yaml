@@ -4,6 +4,7 @@ extends: demo
 grader: none
 warm_start_steps: 100
 steps: 40
+save_every: 20
 tasks_per_step: 8
 group_size: 4
 lr: 5e-5

@@ -8,10 +8,10 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 lora_rank: 0
 max_reply_tokens: 24
 
-warm_start_steps: 220
+warm_start_steps: 175
 warm_start_episodes: 4
-steps: 50
-save_every: 25
+steps: 46
+save_every: 23
 lr: 3e-5
 grader: domain
 # With neither term, there is no reference pass, and tied groups are skipped.

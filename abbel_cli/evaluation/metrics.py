@@ -35,6 +35,13 @@ def episode_figures(episode: Episode) -> Figures:
     return figures
 
 
+def drop_rare_accuracy(figures: Sequence[Figures]) -> None:
+    """Where most episodes' beliefs cannot be read, the accuracy of the few that can says nothing of the model."""
+    if 2 * sum("belief_accuracy" in one for one in figures) < sum("belief_tokens" in one for one in figures):
+        for one in figures:
+            one.pop("belief_accuracy", None)
+
+
 def mean_and_sem(values: Sequence[float]) -> tuple[float, float]:
     """The standard error uses the sample deviation, and is 0 for a single value."""
     return fmean(values), stdev(values) / sqrt(len(values)) if len(values) > 1 else 0.0
@@ -44,7 +51,8 @@ def summarize(figures: Iterable[Mapping[str, float]]) -> dict[str, Any]:
     """Means and standard errors. An episode without figures is an infrastructure error, counted and left out."""
     columns: dict[str, list[float]] = defaultdict(list)
     summary: dict[str, Any] = {"episodes": 0, "errors": 0}
-    for one in figures:
+    drop_rare_accuracy(copies := [dict(one) for one in figures])
+    for one in copies:
         summary["episodes"] += 1
         summary["errors"] += not one
         for name, value in one.items():

@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import combinations
 from typing import Any
 
+from abbel_cli.evaluation.metrics import drop_rare_accuracy
 from abbel_cli.reporting.digest import Digest
 from abbel_cli.reporting.grouping import grouped
 from abbel_cli.reporting.naming import evaluation_identity, labels
@@ -38,6 +39,7 @@ class Point:
         seed = row.training.settings.get("seed") if row.training else row.cell.run
         replicate = self.replicates.setdefault(row.settings.get("weights") or seed, Replicate(seed))
         replicate.episodes = row.episodes | {task: one for task, one in replicate.episodes.items() if one.figures}
+        drop_rare_accuracy([one.figures for one in replicate.episodes.values()])
 
     @property
     def step(self) -> int | None:

@@ -13,6 +13,7 @@ from peft import PeftModel
 
 from abbel_cli.engines.embedded.backend import EmbeddedBackend
 from abbel_cli.envs.combolock import ComboLock
+from abbel_cli.evaluation.metrics import summarize
 from abbel_cli.evaluation.store import EvalStore
 from abbel_cli.progress import Progress
 from abbel_cli.settings.schema import TrainSettings
@@ -98,9 +99,15 @@ def test_every_figure_follows_from_the_episodes(abbel, tiny):
     assert {name.removesuffix("_sem") for name in row if name.endswith("_sem")} <= definitions.keys()
     for name, definition in definitions.items():
         values = [float(value) for value in map(definition, episodes("e")) if value is not None]
-        if len(values) > 1:
+        if name != "belief_accuracy" or name in row:
             assert (row[name], row[f"{name}_sem"]) == pytest.approx((fmean(values), stdev(values) / sqrt(len(values))))
     assert (row["episodes"], row["errors"], row["random_success"]) == (30, 0, 0.2) and "belief_tokens" in row
+
+
+@pytest.mark.parametrize(("readable", "accuracy"), [(1, None), (2, 1.0)])
+def test_belief_accuracy_needs_half_of_the_episodes_to_be_readable(readable, accuracy):
+    figures = [{"belief_tokens": 9.0} | ({"belief_accuracy": 1.0} if n < readable else {}) for n in range(4)]
+    assert summarize(figures).get("belief_accuracy") == accuracy
 
 
 def test_an_interrupted_sweep_continues_and_plays_only_what_is_new(trained, sweep, monkeypatch):

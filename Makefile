@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 GPU := $(shell nvidia-smi -L 2>/dev/null | head -1)
 
-.PHONY: setup test lint test-gpu demo compare study paper
+.PHONY: setup test lint test-gpu soak demo compare study paper
 
 setup: .venv/.ready
 
@@ -30,6 +30,11 @@ test: .venv/.ready-for-tests lint
 
 test-gpu: .venv/.ready
 	$(BIN)/pytest -m gpu $(ARGS)
+
+SEED ?= 1
+
+soak: .venv/.ready
+	$(BIN)/pytest tests/soak --soak $(SEED) $(ARGS)
 
 demo: .venv/.ready
 	$(BIN)/abbel train demo --out runs/demo

@@ -4,25 +4,26 @@ They block until the job is done, also where an event loop is running, as in a n
 standard error, unless given a `Progress` of your own.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from abbel_cli.agent.records import Episode
 from abbel_cli.envs.base import Environment
 from abbel_cli.errors import UserError
 from abbel_cli.evaluation import sweep
 from abbel_cli.evaluation.one_episode import play_one
-from abbel_cli.interrupts import interruptible
+from abbel_cli.interrupts import interruptible, run_interruptibly
 from abbel_cli.plugins import provided
 from abbel_cli.progress import Progress
 from abbel_cli.runs.folder import Run
 from abbel_cli.settings.recipe import load_recipe, merge
 from abbel_cli.threads import run_blocking
 
+T = TypeVar("T")
 Place = str | PathLike[str]
 Target = Place | type[Environment]
 
@@ -49,7 +50,7 @@ def train(
 
         from abbel_cli.training import job
 
-        return run_blocking(job.train(recipe, Path(out) if out else None, progress or _printing(), dry_run))
+        return _run(job.train(recipe, Path(out) if out else None, progress or _printing(), dry_run))
 
 
 def evaluate(
@@ -68,7 +69,7 @@ def evaluate(
     folders = [Path(ckpts)] if isinstance(ckpts, str | PathLike) else [Path(folder) for folder in ckpts]
     with _job(target or "", settings) as (name, flags):
         request = sweep.EvalRequest(name or None, folders, steps, flags, Path(out) if out else None, watch, trust_code)
-        result = run_blocking(sweep.evaluate(request, progress or _printing()))
+        result = _run(sweep.evaluate(request, progress or _printing()))
     if result.problems:
         raise UserError("\n".join(result.problems))
     return result.rows
@@ -80,7 +81,7 @@ def play(
     """One episode of test task number `task`, by `model`. A run as the target plays its latest checkpoint."""
     with _job(target, settings) as (name, flags):
         flags = {"model": name, **flags} if Run(Path(name)).exists else flags
-        return run_blocking(play_one(load_recipe(name, trust_code), flags, progress or _printing(), task))
+        return _run(play_one(load_recipe(name, trust_code), flags, progress or _printing(), task))
 
 
 @contextmanager
@@ -93,6 +94,10 @@ def _job(target: Target, settings: Mapping[str, Any]) -> Iterator[tuple[str, dic
         if callable(flags.get("grader")):
             flags["grader"] = stack.enter_context(provided(flags["grader"]))
         yield stack.enter_context(provided(target)) if isinstance(target, type) else fspath(target), flags
+
+
+def _run(job: Coroutine[Any, Any, T]) -> T:
+    return run_blocking(job, run_interruptibly)
 
 
 def _printing() -> Progress:

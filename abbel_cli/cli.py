@@ -1,6 +1,8 @@
 """The `abbel` command. A subcommand's module is imported only when it is used, so that help is instant."""
 
+import errno
 import sys
+from contextlib import nullcontext, suppress
 from importlib import import_module
 from typing import Any
 
@@ -36,7 +38,9 @@ class _LazyGroup(TyperGroup):
         """Each module has `build(args)`, which returns its Typer app: the flags may depend on the TARGET."""
         name, command, rest = super().resolve_command(ctx, args)
         if name:
-            command = typer.main.get_command(import_module(f"abbel_cli.commands.{COMMANDS[name][0]}").build(rest))
+            module = import_module(f"abbel_cli.commands.{COMMANDS[name][0]}")
+            with suppress(AbbelError) if ctx.resilient_parsing else nullcontext():  # Tab completion shows no errors.
+                command = typer.main.get_command(module.build(rest))
         return name, command, rest
 
 
@@ -65,5 +69,6 @@ def main(args: list[str] | None = None) -> None:
         typer.echo(f"Error: {error}", err=True)
         sys.exit(error.exit_code)
     except OSError as error:
-        typer.echo(f"Error: {error}", err=True)
+        advice = "; free some, and repeat the command." if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
+        typer.echo(f"Error: {error}{advice}", err=True)
         sys.exit(1)

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from abbel_cli.engines.launch import choose_engine
-from abbel_cli.errors import UserError
+from abbel_cli.errors import UserError, install_command
 from abbel_cli.models.defaults import SHAPES, default_model, random_model
 from abbel_cli.models.machine import GIB, Machine
 from abbel_cli.sandbox import Sandbox
@@ -25,7 +25,7 @@ def examine() -> dict[str, Any]:
     engine = choose_engine("auto", machine)
     advice = ["abbel train combolock" if machine.has_gpu else "abbel train demo"]
     if machine.has_gpu and engine != "vllm":
-        advice.insert(0, "pip install '.[vllm]', for several times faster sampling")
+        advice.insert(0, f"{install_command('vllm')}, for several times faster sampling")
     if not machine.has_gpu and shutil.which("nvidia-smi"):
         advice.insert(0, "torch sees no GPU although NVIDIA's driver is installed: install a CUDA build of torch")
     return {
@@ -56,7 +56,7 @@ def _version(package: str) -> str:
     try:
         return version(package)
     except PackageNotFoundError:
-        return f"not installed; pip install '.[{package}]'"
+        return f"not installed; {install_command(package)}"
 
 
 def _needs(machine: Machine) -> dict[str, str]:

@@ -27,7 +27,12 @@ def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
+def install_command(extra: str) -> str:
+    """pip adds the extra to the abbel that is installed, wherever that came from."""
+    return f"pip install 'abbel[{extra}]'"
+
+
 def require(module: str, extra: str) -> None:
     """Refuse to go on without an optional package, and name its install command."""
     if importlib.util.find_spec(module) is None:
-        raise UserError(f"{module} is not installed; run `pip install '.[{extra}]'` in the abbel checkout.")
+        raise UserError(f"{module} is not installed; run `{install_command(extra)}`.")

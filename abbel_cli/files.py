@@ -1,6 +1,7 @@
 """Writing files so that a kill leaves the old content or the new, never a part."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from abbel_cli.errors import UserError
+from abbel_cli.errors import AbbelError, UserError
 
 _LOCK = ".lock"
 _PATIENCE_S = 0.5  # Longer than `is_claimed` holds the lock.
@@ -18,16 +19,28 @@ _PATIENCE_S = 0.5  # Longer than `is_claimed` holds the lock.
 def published(path: Path) -> Iterator[Path]:
     """Yield a hidden path to write a file or folder to. It is flushed to disk and renamed when the block succeeds."""
     draft = path.with_name(f".{path.name}.partial")
-    _delete(draft)
+    discard(draft)
     try:
         yield draft
         for written in [*draft.rglob("*"), draft]:
-            descriptor = os.open(written, os.O_RDONLY)
-            os.fsync(descriptor)
-            os.close(descriptor)
+            flush(written)
         draft.replace(path)
+    except Exception as error:
+        # safetensors and tokenizers raise the system's errors as their own.
+        if isinstance(error, OSError | AbbelError) or not (code := re.search(r"\(os error (\d+)\)", str(error))):
+            raise
+        raise OSError(int(code[1]), os.strerror(int(code[1]))) from None
     finally:
-        _delete(draft)
+        discard(draft)
+
+
+def flush(path: Path) -> None:
+    """Make a file, or a folder's list of names, outlast a loss of power."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -38,13 +51,12 @@ def write_text(path: Path, text: str) -> None:
 def remove(path: Path) -> None:
     """Hide a file or folder first, so that a kill cannot leave half of it under its name."""
     hidden = path.with_name(".removed.partial")
-    if path == hidden:
-        return _delete(path)
-    _delete(hidden)
-    _delete(path.rename(hidden))
+    discard(hidden)
+    discard(path.rename(hidden))
 
 
-def _delete(path: Path) -> None:
+def discard(path: Path) -> None:
+    """For a draft, of which a half does no harm."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:

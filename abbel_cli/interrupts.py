@@ -2,9 +2,10 @@
 
 import asyncio
 import signal
+import sys
 import threading
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -47,12 +48,43 @@ def uninterrupted() -> Iterator[None]:
 
 
 def run_interruptibly(job: Coroutine[Any, Any, T]) -> T:
-    """The interrupt lands in whichever task is running, which asyncio would later report with a traceback."""
+    """Wherever an interrupt lands, the job unwinds to its end, and saves what it can. A second cuts that short."""
+    raised: list[KeyboardInterrupt] = []
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        raised.append(KeyboardInterrupt())
+        in_loop = frame and frame.f_globals.get("__name__", "").startswith(("asyncio", "selectors"))
+        if in_loop and len(raised) == 1:  # An exception there could lose a task for good.
+            loop.call_soon_threadsafe(task.cancel)
+        else:
+            raise raised[-1]
 
     def report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         if not isinstance(context.get("exception"), KeyboardInterrupt):
             loop.default_exception_handler(context)
 
-    with interruptible(), asyncio.Runner() as runner:
-        runner.get_loop().set_exception_handler(report)
-        return runner.run(job)
+    def swallowed(failure: Any) -> None:
+        """Python drops an exception that is raised in a finalizer."""
+        if failure.exc_value in raised:
+            loop.call_soon_threadsafe(task.cancel)
+        else:
+            usual_hook(failure)
+
+    with asyncio.Runner() as runner, ExitStack() as stack:
+        loop, usual_hook, sys.unraisablehook = runner.get_loop(), sys.unraisablehook, swallowed
+        stack.callback(setattr, sys, "unraisablehook", usual_hook)
+        loop.set_exception_handler(report)
+        task = loop.create_task(job)
+        ended = asyncio.gather(task, return_exceptions=True)
+        with _handled_by(interrupt):
+            while not task.done():
+                try:
+                    loop.run_until_complete(ended)
+                except KeyboardInterrupt:  # It leaves the loop anew from each task that waited for the one that it hit.
+                    if len(raised) > 1:
+                        raise
+                    if not task.cancelling():
+                        task.cancel()
+        if task.cancelled():
+            raise KeyboardInterrupt
+        return task.result()

@@ -42,7 +42,7 @@ async def within(seconds: float, job: Coroutine[Any, Any, T]) -> T:
         task.cancel()
 
 
-def run_blocking(job: Coroutine[Any, Any, T]) -> T:
+def run_blocking(job: Coroutine[Any, Any, T], run: Callable[[Coroutine[Any, Any, T]], T] = asyncio.run) -> T:
     """Run a job to its end from plain code. Where an event loop is running already, it gets a thread and its own."""
     try:
         asyncio.get_running_loop()
@@ -50,7 +50,7 @@ def run_blocking(job: Coroutine[Any, Any, T]) -> T:
         pass
     else:
         return _run_beside(job)
-    return asyncio.run(job)
+    return run(job)
 
 
 def _run_beside(job: Coroutine[Any, Any, T]) -> T:

@@ -5,8 +5,10 @@ optimizer and the same KL term. It samples with transformers' `generate`, since 
 """
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Any
@@ -14,37 +16,49 @@ from typing import Any
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoTokenizer, LogitsProcessorList, PrinterCallback, TrainerCallback
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import WhitespaceSplit
+from transformers import LogitsProcessorList, PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
 
 from abbel_cli.bench.workload import PlannedCall, PlannedEpisode
 from abbel_cli.models.budget import Budget
 from abbel_cli.seeds import derive_seed
 
 PROMPT_TOKENS, GROUP, MAX_REPLY_TOKENS = 400, 8, 256
+_IDS, _END = 256, "<end>"
 ROWS_PER_PASS = {"cpu": 4, "mps": 8, "cuda": 32}
 
 
-def single_turn_step(budget: Budget, seed: int, episodes: int, median: int = 64) -> list[PlannedEpisode]:
-    """Prompts are random digits, which tokenizers spell one token each, so both trainers see the same ids."""
-    rng, tokenizer = (
-        random.Random(derive_seed("single-turn", seed)),
-        AutoTokenizer.from_pretrained(budget.source.folder),
-    )
+def digit_tokenizer() -> PreTrainedTokenizerFast:
+    """It makes each number one token, so both trainers see the same ids, whatever the model."""
+    core = Tokenizer(WordLevel({str(n): n for n in range(_IDS)}, unk_token="1"))
+    core.pre_tokenizer = WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token=_END, pad_token=_END, padding_side="left")
+
+
+def single_turn_step(seed: int, episodes: int, median: int = 64) -> list[PlannedEpisode]:
+    rng = random.Random(derive_seed("single-turn", seed))
     work = []
     for _ in range(max(episodes // GROUP, 1)):
-        prompt = tokenizer.encode("".join(rng.choices("0123456789", k=PROMPT_TOKENS)))
+        prompt = rng.choices(range(_IDS // 2, _IDS), k=PROMPT_TOKENS)
         lengths = [min(max(round(rng.lognormvariate(0, 0.5) * median), 2), MAX_REPLY_TOKENS) for _ in range(GROUP)]
         work += [PlannedEpisode([PlannedCall(prompt, length)], (-1.0) ** n) for n, length in enumerate(lengths)]
     return work
 
 
-def trl_step(budget: Budget, warm_up: Sequence[PlannedEpisode], work: Sequence[PlannedEpisode]) -> float:
-    """Seconds for the second of two steps."""
+def trl_step(
+    budget: Budget,
+    warm_up: Sequence[PlannedEpisode],
+    work: Sequence[PlannedEpisode],
+    around_pass: Callable[[], AbstractContextManager[Any]] = nullcontext,
+) -> float:
+    """Seconds for the step of `work`, after that of `warm_up` if it has any episodes."""
     from trl import GRPOConfig, GRPOTrainer
 
-    source, machine, steps = budget.source, budget.machine, [warm_up, work]
-    tokenizer, marks = AutoTokenizer.from_pretrained(source.folder, padding_side="left"), []
-    prompts = [tokenizer.decode(e.calls[0].prompt, skip_special_tokens=True) for step in steps for e in step[::GROUP]]
+    source, machine, steps = budget.source, budget.machine, [step for step in (warm_up, work) if step]
+    tokenizer, marks = digit_tokenizer(), []
+    prompts = [" ".join(map(str, e.calls[0].prompt)) for step in steps for e in step[::GROUP]]
 
     class Clock(TrainerCallback):
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
@@ -63,11 +77,21 @@ def trl_step(budget: Budget, warm_up: Sequence[PlannedEpisode], work: Sequence[P
         assert list(map(len, completion_ids)) == planned_lengths(), "TRL did other work than abbel"
         return [episode.advantage for episode in steps[len(marks)]]
 
+    def around_pass_each(training_step: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(*args: Any) -> Any:
+            with around_pass():
+                return training_step(*args)
+
+        return watched
+
     rows = min(ROWS_PER_PASS[machine.device.type], len(work))
     with TemporaryDirectory() as out:
+        folder = source.folder
+        if source.random_weights:  # TRL loads its reference model from the policy's folder.
+            source.load(machine.dtype, machine.device).save_pretrained(folder := Path(out, "model"))
         config = GRPOConfig(
             output_dir=out,
-            max_steps=2,
+            max_steps=len(steps),
             num_generations=GROUP,
             per_device_train_batch_size=rows,
             gradient_accumulation_steps=len(work) // rows,
@@ -85,7 +109,7 @@ def trl_step(budget: Budget, warm_up: Sequence[PlannedEpisode], work: Sequence[P
         )
         rank = budget.lora_rank
         trainer = GRPOTrainer(
-            model=str(source.folder),
+            model=str(folder),
             reward_funcs=reward,
             args=config,
             train_dataset=Dataset.from_dict({"prompt": prompts}),
@@ -101,5 +125,7 @@ def trl_step(budget: Budget, warm_up: Sequence[PlannedEpisode], work: Sequence[P
             return generate(**inputs, logits_processor=LogitsProcessorList([processor]))
 
         trainer.model.generate = generate_as_planned
+        trainer.training_step = around_pass_each(trainer.training_step)
+        began = perf_counter()
         trainer.train()
-    return marks[1] - marks[0]
+    return marks[-1] - [began, *marks][-2]

@@ -14,6 +14,11 @@ settings.load_profile("seeded")
 TOY_ENV = f"{Path(__file__).parent / 'support' / 'toy_env.py'}:Letters"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--soak", type=int, metavar="SEED", help="Run the full form of tests/soak.")
+    parser.addoption("--small-disk", help="Set by tests/soak/test_full_disk.py, for its run inside bubblewrap.")
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """tiny("qwen2") is the ModelSource of a tiny random model. Tests must not change its files."""

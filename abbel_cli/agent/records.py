@@ -1,14 +1,21 @@
 """The plain records that pass between stages. Every reported number can be recomputed from them."""
 
+import json
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, InstanceOf
+from pydantic_core import to_jsonable_python
 
 Message = dict[str, str]
 Task = dict[str, Any]
 Kind = Literal["action", "belief"]
 End = Literal["finished", "out_of_turns", "out_of_calls", "overflow", "parse_failure", "error"]
+
+
+def task_key(task: Task) -> str:
+    """Equal for equal tasks, whether they were just drawn or read back from a stored episode."""
+    return json.dumps(to_jsonable_python(task, fallback=str), sort_keys=True)
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,18 @@
 
 import resource
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
-from time import perf_counter
 from typing import Any
 
 import torch
 
-from abbel_cli.bench.replay import replay_step
+from abbel_cli.bench.floor import Peaks, decoding_bytes, update_flops
+from abbel_cli.bench.replay import replay_steps
 from abbel_cli.bench.settings import BenchSettings
 from abbel_cli.bench.workload import PlannedEpisode, lock_step
 from abbel_cli.engines.launch import choose_engine
@@ -23,21 +23,10 @@ from abbel_cli.models.machine import GIB, Machine
 from abbel_cli.models.source import ModelSource
 from abbel_cli.progress import Progress
 from abbel_cli.settings.schema import TrainSettings
-from abbel_cli.training.learner import Update
 from abbel_cli.training.plan import check_fit, default_rank, training_budget
 from abbel_cli.training.stack import open_stack
 
-# The makers' dense bf16 figures, in TFLOP/s. The first name that a card's holds is taken.
-_RATED = {
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H200 NVL": 835,
-    "H100": 989,
-    "H200": 989,
-    "B200": 2250,
-    "A100": 312,
-    "L40S": 362,
-}
+_SHOWN = ("rollout_s", "sync_s", "update_s", "step_s", "batch_tokens", "computed_tokens", "logprob_gap")
 
 
 @dataclass(frozen=True)
@@ -76,7 +65,10 @@ class Rig:
 @contextmanager
 def open_rig(options: BenchSettings) -> Iterator[Rig]:
     machine = Machine.detect(options.precision)
-    settings = TrainSettings(lr=1e-6, max_prompt_tokens=512, tasks_per_step=max((options.episodes or 32) // 2, 1))
+    tasks = max((options.episodes or 32) // 2, 1)
+    settings = TrainSettings(
+        lr=1e-6, max_prompt_tokens=512, tasks_per_step=tasks, compile=options.compile, staleness=options.staleness
+    )
     with TemporaryDirectory(prefix="abbel-") as folder:
         source = (
             random_model(options.shape, Path(folder))
@@ -89,58 +81,44 @@ def open_rig(options: BenchSettings) -> Iterator[Rig]:
         yield Rig(options, budget, choose_engine(options.engine, machine), settings)
 
 
-async def bench(options: BenchSettings, progress: Progress) -> dict[str, Any]:
+async def time_steps(rig: Rig, works: Sequence[list[PlannedEpisode]], progress: Progress) -> list[dict[str, Any]]:
+    """Each step's figures, on a stack that is loaded for them."""
     progress.begin("Loading the model")
-    with open_rig(options) as rig, open_stack(rig.engine, rig.budget, rig.settings) as stack:
-        machine = rig.budget.machine
+    with open_stack(rig.engine, rig.budget, rig.settings) as stack:
         stack.sync()
-        await replay_step(stack, rig.warm_up())
-        progress.begin("Timing", options.steps)
-        steps = []
-        for step in range(options.steps):
-            seconds, update = await replay_step(stack, rig.work(step))
-            steps.append({**seconds, **asdict(update), "update_flops": update_flops(rig.budget, update)})
+        await anext(replay_steps(stack, [rig.warm_up()]))
+        progress.begin("Timing", len(works))
+        steps: list[dict[str, Any]] = []
+        about = {"attention": stack.learner.policy.attention, "compiled": stack.learner.policy.compiled}
+        async for seconds, update in replay_steps(stack, works, rig.settings.staleness):
+            least = {"flops": update_flops(rig.budget, update), "bytes": decoding_bytes(rig.budget, works[len(steps)])}
+            steps.append({**about, **seconds, **asdict(update), **least})
             progress.advance(step_s=seconds["step_s"])
-        mean = {name: fmean(step[name] or 0 for step in steps) for name in steps[0]}
-        memory, (peak, basis) = peak_memory(machine), peak_flops(machine)
-        return {
-            **rig.describe(),
-            "attention": stack.learner.policy.attention,
-            **{name: mean[name] for name in (*seconds, "batch_tokens", "computed_tokens", "logprob_gap")},
-            "tokens_per_s": mean["batch_tokens"] / mean["step_s"],
-            "sampled_tokens_per_s": mean["trained_tokens"] / mean["rollout_s"],
-            "update_mfu": mean["update_flops"] / mean["update_s"] / peak,
-            "peak_tflops": peak / 1e12,
-            "peak_tflops_from": basis,
-            "peak_memory_gib": memory / GIB,
-        }
+    return steps
 
 
-def update_flops(budget: Budget, update: Update) -> float:
-    """The linear layers' work on the tokens really computed: the reference pass, forward and backward.
+def summarize(rig: Rig, steps: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    mean = {name: fmean(step[name] or 0 for step in steps) for name in (*_SHOWN, "trained_tokens", "flops", "bytes")}
+    memory, peaks = peak_memory(rig.budget.machine), Peaks.of(rig.budget.machine)
+    floors = {"rollout_floor_s": mean["bytes"] / peaks.bytes_per_s, "update_floor_s": mean["flops"] / peaks.flops}
+    return {
+        **{name: steps[0][name] for name in ("attention", "compiled")},
+        **{name: mean[name] for name in _SHOWN},
+        "tokens_per_s": mean["batch_tokens"] / mean["step_s"],
+        "sampled_tokens_per_s": mean["trained_tokens"] / mean["rollout_s"],
+        **floors,
+        "step_over_floor": mean["step_s"] / sum(floors.values()),
+        "update_mfu": floors["update_floor_s"] / mean["update_s"],
+        "peak_tflops": peaks.flops / 1e12,
+        "peak_tflops_from": peaks.basis,
+        "peak_memory_gib": memory / GIB,
+    }
 
-    Attention and adapters are left out, so this errs low. Frozen weights need no gradient of their own.
-    """
-    config = budget.source.config.get_text_config()
-    head = config.vocab_size * config.hidden_size
-    body = budget.source.parameters - head * (1 if config.tie_word_embeddings else 2)
-    return 2 * (body * update.computed_tokens + head * update.trained_tokens) * (3 if budget.lora_rank else 4)
 
-
-def peak_flops(machine: Machine) -> tuple[float, str]:
-    rated = next((tflops for name, tflops in _RATED.items() if name in machine.name), None)
-    if rated and machine.precision == "bf16":
-        return rated * 1e12, "the card's rating"
-    size = 8192 if machine.has_gpu else 1024
-    matrix = torch.randn(size, size, device=machine.device).to(machine.dtype)
-
-    def once() -> float:
-        began = perf_counter()
-        matrix @ matrix
-        machine.synchronize()
-        return perf_counter() - began
-
-    return 2 * size**3 / min(once() for _ in range(20)), "the best of 20 matrix products"
+async def bench(options: BenchSettings, progress: Progress) -> dict[str, Any]:
+    with open_rig(options) as rig:
+        steps = await time_steps(rig, [rig.work(step) for step in range(options.steps)], progress)
+        return {**rig.describe(), **summarize(rig, steps)}
 
 
 def peak_memory(machine: Machine) -> int:

@@ -1,6 +1,6 @@
-"""One training step over planned calls, through the engine and learner that `abbel train` uses."""
+"""Training steps over planned calls, through the engine and learner that `abbel train` uses."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -12,6 +12,7 @@ from abbel_cli.engines.sampler import Request, Sampler
 from abbel_cli.models.machine import Machine
 from abbel_cli.training.learner import Update
 from abbel_cli.training.packing import Row
+from abbel_cli.training.rollouts import Ahead
 from abbel_cli.training.stack import Stack
 
 
@@ -47,12 +48,16 @@ async def replay_episodes(stack: Stack, work: Sequence[PlannedEpisode]) -> list[
     return [row for rows in await gather(play(*numbered) for numbered in enumerate(work)) for row in rows]
 
 
-async def replay_step(stack: Stack, work: Sequence[PlannedEpisode]) -> tuple[dict[str, float], Update]:
-    watch = Stopwatch(stack.learner.policy.machine)
-    with watch.timing("rollout"):
-        rows = await replay_episodes(stack, work)
-    with watch.timing("update"):
-        update = stack.update(rows)
-    with watch.timing("sync"):
-        stack.sync()
-    return watch.result(), update
+async def replay_steps(
+    stack: Stack, works: Sequence[Sequence[PlannedEpisode]], staleness: int = 0
+) -> AsyncIterator[tuple[dict[str, float], Update]]:
+    ahead = Ahead(lambda step: replay_episodes(stack, works[step]), staleness, len(works) - 1)
+    for step in range(len(works)):
+        watch = Stopwatch(stack.learner.policy.machine)
+        with watch.timing("rollout"):
+            rows = await ahead.take(step)
+        with watch.timing("update"):
+            update = stack.update(rows)
+        with watch.timing("sync"):
+            stack.sync()
+        yield watch.result(), update

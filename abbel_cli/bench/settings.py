@@ -14,10 +14,12 @@ class BenchSettings(Settings):
     )
     engine: Literal["auto", "vllm", "embedded"] = option("auto", "What samples replies.", "Model")
     precision: Literal["auto", "bf16", "fp32"] = option("auto", "Arithmetic.", "Model")
+    compile: bool = option(True, "Compile the model's layers, as a long run does.", "Model")
     lora_rank: int | None = option(None, "0 trains all weights; by default 0 where that fits, else 32.", "Model", ge=0)
     steps: int = option(1, "Steps to average, after a small one that is not timed.", "Work", ge=1)
     episodes: int | None = option(None, "Episodes in a step; 32 on a GPU, else 16.", "Work", ge=1)
     max_attempts: int | None = option(None, "Turns in the longest episode; 12 on a GPU, else 3.", "Work", ge=1)
+    staleness: int = option(0, "Start episodes up to this many steps early.", "Work", ge=0)
     seed: int = option(0, "Decides the call lengths.", "Work", ge=0)
 
     @model_validator(mode="after")

@@ -1,4 +1,4 @@
-"""Summary rows and episodes, for the terminal."""
+"""Summary rows and facts, for the terminal."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,12 +6,11 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from abbel_cli.agent.records import Episode
 from abbel_cli.commands.display import printable
+from abbel_cli.evaluation.metrics import LEFT_TO_THE_FILES, is_share
 
 _BREAKDOWNS = ("end_", "scored_", "em_")
 _TROUBLES = ("errors", "retries")
-_LEFT_TO_THE_FILE = ("turns", "peak_working_tokens", "prompt_tokens", "reply_tokens", "peak_belief_tokens")
 
 
 def summary_table(rows: Sequence[Mapping[str, Any]]) -> Table:
@@ -19,7 +18,7 @@ def summary_table(rows: Sequence[Mapping[str, Any]]) -> Table:
     names = [
         n
         for n in dict.fromkeys(name for row in rows for name in row)
-        if not n.endswith("_sem") and n not in _LEFT_TO_THE_FILE
+        if not n.endswith("_sem") and n not in LEFT_TO_THE_FILES
     ]
     names = [name for name in names if any(row.get(name) is not None for row in rows)]
     names = [name for name in names if not name.startswith(_BREAKDOWNS)]
@@ -46,23 +45,8 @@ def _cell(row: Mapping[str, Any], name: str) -> str:
     value, error = row.get(name), row.get(f"{name}_sem")
     if not isinstance(value, float):
         return "" if value is None else printable(str(value))
-    form = ".1%" if name.endswith(("success", "accuracy")) else ".0f" if name.endswith("tokens") else ".3f"
+    form = ".1%" if is_share(name) else ".0f" if name.endswith("tokens") else ".3f"
     return format(value, form) + ("" if error is None else f" ± {error:{form}}")
-
-
-def episode_table(episode: Episode) -> Table:
-    table = Table(
-        title=printable(f"{episode.task}, reward {episode.reward}"),
-        title_justify="left",
-        box=box.SIMPLE_HEAD,
-        show_lines=True,
-    )
-    columns = [name for name in ("action", "observation", "belief") if any(getattr(t, name) for t in episode.turns)]
-    for name in columns:
-        table.add_column(name, overflow="fold")
-    for turn in episode.turns:
-        table.add_row(*(printable(getattr(turn, name) or "") for name in columns))
-    return table
 
 
 def facts_table(facts: Mapping[str, Any]) -> Table:

@@ -37,23 +37,23 @@ def preparing(out: Path, kind: str) -> Iterator[Draft]:
     with files.claimed(out, MANIFEST):
         previous = _manifest(out, kind).get("files", []) if (out / MANIFEST).exists() else []
         draft = Draft(out / ".draft.partial")
-        if draft.folder.exists():
-            files.remove(draft.folder)
+        files.discard(draft.folder)
         draft.folder.mkdir()
         try:
             yield draft
             names = sorted(path.name for path in draft.folder.iterdir())
             manifest = {**draft.facts, "kind": kind, "format": FORMAT, "files": names}
-            files.write_text(out / MANIFEST, json.dumps({**manifest, "unfinished": True}))
+            both = sorted({*previous, *names})  # A command that is repeated after a kill must still know the old ones.
+            files.write_text(out / MANIFEST, json.dumps({**manifest, "files": both, "unfinished": True}))
             for path in list(out.iterdir()):
-                if path.name in {*previous, *names}:
+                if path.name in previous and path.name not in names:
                     files.remove(path)
             for name in names:
                 with files.published(out / name) as target:
                     (draft.folder / name).rename(target)
             files.write_text(out / MANIFEST, json.dumps(manifest, indent=2) + "\n")
         finally:
-            files.remove(draft.folder)
+            files.discard(draft.folder)
 
 
 @contextmanager

@@ -5,16 +5,20 @@ import gzip
 import io
 import json
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any, AnyStr, cast
 
 from abbel_cli.errors import UserError, first_line
 
 Row = dict[str, Any]
 Located = tuple[str, Row]
-_MAX_CELL = 2**31 - 1
+MAX_ROW_BYTES = 2**24
+MAX_JSON_BYTES = 2**30
+"""For a `.json` file, which is read whole."""
+MAX_DEPTH = 64
 
 
 def read_records(path: Path) -> Iterator[Located]:
@@ -24,6 +28,12 @@ def read_records(path: Path) -> Iterator[Located]:
         if reader is None:
             raise UserError(f"Cannot tell the format of {path}; its name must end in {', '.join(_READERS)}.")
         yield from reader(path, stream)
+
+
+def read_table(path: Path) -> Iterator[Located]:
+    """The rows of a CSV file of any name."""
+    with open_bytes(path) as stream:
+        yield from _table(path, stream)
 
 
 def read_hub(name: str, split: str, config: str | None = None) -> Iterator[Located]:
@@ -53,25 +63,48 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
         raise UserError(f"Cannot read {error.filename} ({error.strerror}); check the path.") from None
 
 
+def lines_of(path: Path, stream: IO[AnyStr]) -> Iterator[AnyStr]:
+    """A file without line ends is refused before it fills the memory."""
+    for number in count(1):
+        if not (line := stream.readline(MAX_ROW_BYTES + 1)):
+            return
+        if len(line) > MAX_ROW_BYTES:
+            raise UserError(f"{path}, line {number} is over the 16 MiB limit for a row; put each on its own line.")
+        yield line
+
+
 def parse_line(where: str, line: bytes) -> Row:
     """One line of JSONL."""
     try:
         return _object(where, json.loads(line.decode("utf-8-sig")))
-    except UnicodeDecodeError:
-        raise UserError(f"{where} is not UTF-8 text; save the file as UTF-8.") from None
     except json.JSONDecodeError as error:
         fix = "name a file of one array .json" if line.startswith(b"[") else "each line must hold one whole object"
         raise UserError(f"{where} is not valid JSON ({error.msg}); {fix}.") from None
+    except (RecursionError, ValueError) as error:
+        raise _unreadable(where, error) from None
 
 
 def _object(where: str, value: Any) -> Row:
     if not isinstance(value, dict):
         raise UserError(f"{where} is not a JSON object; each row must look like {{...}}.")
-    return value
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH):
+        held = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
+        if not (level := [item for item in held if isinstance(item, (dict, list))]):
+            return value
+    raise _unreadable(where, RecursionError())
 
 
-def _json_lines(path: Path, lines: Iterable[bytes]) -> Iterator[Located]:
-    for number, line in enumerate(lines, 1):
+def _unreadable(where: object, error: Exception) -> UserError:
+    if isinstance(error, RecursionError):
+        return UserError(f"{where} nests over the limit of {MAX_DEPTH} deep; is it the right file?")
+    if isinstance(error, UnicodeDecodeError):
+        return UserError(f"{where} is not UTF-8 text; save the file as UTF-8.")
+    return UserError(f"{where} holds a number of thousands of digits; put it in quotes.")
+
+
+def _json_lines(path: Path, stream: IO[bytes]) -> Iterator[Located]:
+    for number, line in enumerate(lines_of(path, stream), 1):
         if line.strip():
             where = f"{path}, line {number}"
             yield where, parse_line(where, line)
@@ -79,14 +112,19 @@ def _json_lines(path: Path, lines: Iterable[bytes]) -> Iterator[Located]:
 
 def _json(path: Path, stream: IO[bytes]) -> Iterator[Located]:
     """An array, one object, or JSONL under this name, as `datasets` writes it."""
-    content = stream.read()
+    if stream.seek(MAX_JSON_BYTES) and stream.read(1):
+        raise UserError(f"{path} is over the 1 GiB limit for .json files; save it as JSONL, which has no such limit.")
+    stream.seek(0)
     try:
-        value = json.loads(content)
+        value = json.load(stream)
     except json.JSONDecodeError as error:
         if error.msg != "Extra data":
             raise UserError(f"{path}, line {error.lineno} is not valid JSON ({error.msg}); correct it.") from None
-        yield from _json_lines(path, content.split(b"\n"))
+        stream.seek(0)
+        yield from _json_lines(path, stream)
         return
+    except (RecursionError, ValueError) as error:
+        raise _unreadable(path, error) from None
     for number, row in enumerate(value if isinstance(value, list) else [value], 1):
         where = f"{path}, item {number}"
         yield where, _object(where, row)
@@ -94,11 +132,11 @@ def _json(path: Path, stream: IO[bytes]) -> Iterator[Located]:
 
 def _table(path: Path, stream: IO[bytes]) -> Iterator[Located]:
     """Column names are trimmed and lower-cased. The separator is whichever the header has most of."""
-    csv.field_size_limit(_MAX_CELL)
+    csv.field_size_limit(MAX_ROW_BYTES)
     text = io.TextIOWrapper(stream, encoding="utf-8-sig", newline="")
-    separator = max(",\t;", key=next((line for line in text if line.strip()), "").count)
+    separator = max(",\t;", key=next((line for line in lines_of(path, text) if line.strip()), "").count)
     text.seek(0)
-    reader = csv.reader(text, delimiter=separator, strict=True, skipinitialspace=True)
+    reader = csv.reader(lines_of(path, text), delimiter=separator, strict=True, skipinitialspace=True)
     header: list[str] = []
     where = f"{path}, line 1"
     try:
@@ -109,9 +147,11 @@ def _table(path: Path, stream: IO[bytes]) -> Iterator[Located]:
                 header = [cell.strip().lower() for cell in cells]
                 if twice := next((name for name in header if name and header.count(name) > 1), None):
                     raise UserError(f"{where} names the column {twice!r} twice; rename one.")
+                while not header[-1]:
+                    header.pop()
             elif any(cell.strip() for cell in cells[len(header) :]):
                 raise UserError(
-                    f"{where} has {len(cells)} cells but the header has {len(header)}; "
+                    f"{where} has {len(cells)} cells but the header names {len(header)}; "
                     f"put the column names first, and quote cells that contain {separator!r}."
                 )
             else:

@@ -48,11 +48,9 @@ def open_sampler(kind: str, budget: Budget, context: int, adapters: int = 1, sle
     if kind == "vllm":
         backend = VllmBackend(budget, context, adapters, sleeps)
         if budget.tensor_parallel > 1:
-            WORLD.team_size = budget.tensor_parallel
-            backend = mirror = cast(Any, Mirror(backend))
-            WORLD.catch_up = mirror.catch_up
+            backend = cast(Any, Mirror(backend, budget.tensor_parallel))
     else:
-        backend = EmbeddedBackend(budget.source, budget.machine, budget.cache // budget.cache_per_token)
+        backend = EmbeddedBackend(budget.source, budget.machine, budget.cache // budget.cache_per_token, budget.compile)
     try:
         yield Sampler(backend)
     finally:

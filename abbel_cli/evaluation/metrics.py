@@ -9,6 +9,12 @@ from typing import Any, get_args
 from abbel_cli.agent.records import End, Episode
 
 Figures = dict[str, float]
+LEFT_TO_THE_FILES = ("turns", "peak_working_tokens", "prompt_tokens", "reply_tokens", "peak_belief_tokens")
+"""Figures that tables for people leave out."""
+
+
+def is_share(name: str) -> bool:
+    return name.endswith(("success", "accuracy"))
 
 
 def episode_figures(episode: Episode) -> Figures:

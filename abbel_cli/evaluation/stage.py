@@ -16,7 +16,7 @@ from abbel_cli.evaluation.subjects import Subject
 from abbel_cli.models.budget import Budget
 from abbel_cli.models.machine import Machine
 from abbel_cli.models.source import ModelSource
-from abbel_cli.settings.schema import PlaySettings
+from abbel_cli.settings.schema import EvalSettings
 
 ADAPTERS_AT_ONCE = 8
 
@@ -31,12 +31,12 @@ class Stage(ExitStack):
         self._chat = cache(lambda source: ChatFormat(source.folder, source.name))
 
     @staticmethod
-    def at_once(settings: PlaySettings) -> int:
+    def at_once(settings: EvalSettings) -> int:
         """The embedded engine plays one subject at a time, which makes its results independent of the others'."""
         return ADAPTERS_AT_ONCE if choose_engine(settings.engine, Machine.detect()) == "vllm" else 1
 
     @asynccontextmanager
-    async def players(self, cast: Sequence[tuple[Subject, PlaySettings]]) -> AsyncIterator[list[ModelPlayer]]:
+    async def players(self, cast: Sequence[tuple[Subject, EvalSettings]]) -> AsyncIterator[list[ModelPlayer]]:
         """A player for each subject. They must share one base model."""
         base, chat = cast[0][0].base, self._chat(cast[0][0].base)
         for subject, settings in cast:
@@ -55,7 +55,7 @@ class Stage(ExitStack):
                 players.append(ModelPlayer(engine, settings, await self._writer(subject, settings, engine)))
             yield players
 
-    async def _writer(self, subject: Subject, settings: PlaySettings, engine: LocalEngine) -> Engine | None:
+    async def _writer(self, subject: Subject, settings: EvalSettings, engine: LocalEngine) -> Engine | None:
         if settings.belief_source != "frozen":
             return None
         start = subject.start or subject.base
@@ -63,16 +63,19 @@ class Stage(ExitStack):
             return await self.clients.model(settings.belief_model or str(start.folder))
         return engine.with_adapter(None)
 
-    def _sampler_for(self, base: ModelSource, settings: PlaySettings) -> Sampler:
+    def _sampler_for(self, base: ModelSource, settings: EvalSettings) -> Sampler:
         machine = Machine.detect(settings.precision)
         kind = choose_engine(settings.engine, machine)
-        limits = (self.lora_rank, self.context) if kind == "vllm" else None
+        compile = settings.compiles_for(settings.episodes)
+        limits = (self.lora_rank, self.context) if kind == "vllm" else compile
         if (wanted := (kind, machine.dtype, base.architecture, limits)) != self._started:
             if self._started and self._started[2] != base.architecture:
                 self.clients.progress.note(f"{base.name} is another base model, so it gets an engine of its own.")
             self.close()
             share = min(max(0.8 - Budget(base, machine).weights / machine.memory, 0.1), 0.4)
-            budget = Budget(base, machine, self.lora_rank, cache_tokens=256 * self.context, cache_share=share)
+            budget = Budget(
+                base, machine, self.lora_rank, cache_tokens=256 * self.context, cache_share=share, compile=compile
+            )
             budget = split_engine(budget, kind, settings.tensor_parallel, lambda b: b.engine < 0.9 * machine.memory)
             self._sampler = self.enter_context(open_sampler(kind, budget, self.context, ADAPTERS_AT_ONCE))
             self._started = wanted

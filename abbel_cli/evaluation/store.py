@@ -18,11 +18,12 @@ from abbel_cli.evaluation.metrics import Figures, episode_figures, summarize
 from abbel_cli.files import claimed, complete_lines, published, write_text
 from abbel_cli.runs.folder import FORMAT, hashes, read_manifest, refuse_changed_data, refuse_changes
 from abbel_cli.seeds import derive_seed
+from abbel_cli.settings.schema import EXECUTION
 
 EVAL_MARKER = "eval.json"
 FREE_TO_CHANGE = (
-    *("episodes", "concurrency", "engine", "tensor_parallel", "wandb", "wandb_project"),
-    *("base_url", "api_key_env", "max_cost", "prices", "request_timeout"),
+    *EXECUTION,
+    *("episodes", "concurrency", "base_url", "api_key_env", "max_cost", "prices", "request_timeout"),
 )
 
 

@@ -6,16 +6,16 @@ import random
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from abbel_cli.agent.batch import gather
 from abbel_cli.agent.memory import user
 from abbel_cli.agent.tags import without_reasoning
 from abbel_cli.engines.base import Engine, Sampling
 from abbel_cli.envs.posterior import Candidates, Posterior
-from abbel_cli.errors import PromptTooLong, ServiceError, UserError
+from abbel_cli.errors import PromptTooLong, ServiceError
 from abbel_cli.grading.case import BeliefCase
 
-LEAST_ACCURACY = 0.9
 _TRIALS = 20
 _CACHED = 2**16
 
@@ -64,21 +64,14 @@ class BeliefParser:
             return None
         return found if len(found) == len(slots) and all(set(v) <= set(values) for v in found.values()) else None
 
-    async def check(self, posterior: Posterior, name: str) -> float:
-        """Refuse a parser that misreads beliefs whose meaning is known. Returns the share that it read."""
+    async def accuracy(self, posterior: Posterior) -> float:
+        """The share that it reads rightly of some beliefs whose meaning is known."""
         trials = [_known_belief(posterior, random.Random(seed)) for seed in range(_TRIALS)]
         readings = await gather(self.parse(text, posterior) for text, _ in trials)
-        right = sum(
+        return fmean(
             reading is not None and all(set(reading[slot]) == set(meant[slot]) for slot in meant)
             for reading, (_, meant) in zip(readings, trials)
         )
-        if right < LEAST_ACCURACY * _TRIALS:
-            raise UserError(
-                f"The belief parser ({name}) read {right} of {_TRIALS} known beliefs, "
-                f"under the {LEAST_ACCURACY:.0%} needed; "
-                "name a stronger --parser-model, or warm-start the teacher's notation with --parser-model none."
-            )
-        return right / _TRIALS
 
 
 def _known_belief(posterior: Posterior, rng: random.Random) -> tuple[str, Candidates]:

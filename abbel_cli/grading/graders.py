@@ -1,8 +1,7 @@
 """Building the grader that the settings name, and refusing one that the environment cannot support."""
 
-import asyncio
-import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from functools import partial
 
 from abbel_cli.engines.base import Engine
 from abbel_cli.engines.clients import Clients
@@ -14,6 +13,9 @@ from abbel_cli.grading.reconstruction import Reconstruction
 from abbel_cli.plugins import load_object
 from abbel_cli.ranks.world import WORLD
 from abbel_cli.settings.schema import GRADERS, TrainSettings
+from abbel_cli.threads import call
+
+_LEAST_ACCURACY = 0.9
 
 
 def check_support(settings: TrainSettings, game: Game) -> None:
@@ -42,7 +44,7 @@ async def open_grader(
             return _outcome
         case "domain":
             return Domain(await _checked_parser(settings, game, clients, start))
-    return _from_function(load_object(settings.grader))
+    return partial(call, load_object(settings.grader))
 
 
 async def _outcome(case: BeliefCase) -> float:
@@ -59,15 +61,12 @@ async def _checked_parser(
         start() if name == "start" else await clients.model(str(name), settings.parser_url, settings.parser_key_env)
     )
     clients.progress.begin("Trying the belief parser")
-    called = "the starting model" if name == "start" else str(name)
-    accuracy = await WORLD.awaited_on_leader(lambda: parser.check(posterior, called))
+    accuracy = WORLD.gather(await parser.accuracy(posterior) if WORLD.leads else 0.0)[0]
+    if accuracy < _LEAST_ACCURACY:
+        raise UserError(
+            f"The belief parser ({'the starting model' if name == 'start' else name}) read {accuracy:.0%} of the "
+            f"known beliefs, under the {_LEAST_ACCURACY:.0%} needed; "
+            "name a stronger --parser-model, or warm-start the teacher's notation with --parser-model none."
+        )
     clients.progress.note(f"The belief parser read {accuracy:.0%} of the known beliefs.")
     return parser
-
-
-def _from_function(function: Callable[[BeliefCase], float | Awaitable[float | None] | None]) -> Grader:
-    async def grader(case: BeliefCase) -> float | None:
-        grade = function(case) if inspect.iscoroutinefunction(function) else await asyncio.to_thread(function, case)
-        return await grade if inspect.isawaitable(grade) else grade
-
-    return grader

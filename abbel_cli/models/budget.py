@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from abbel_cli.models.machine import GIB, Machine
 from abbel_cli.models.source import ModelSource
 
@@ -28,6 +30,7 @@ class Budget:
     """The most of the device that the cache may take."""
     ranks: int = 1
     tensor_parallel: int = 1
+    compile: bool = False
 
     def _dimension(self, name: str, default: int = 1) -> int:
         value = getattr(self.source.config.get_text_config(), name, None)
@@ -90,6 +93,12 @@ class Budget:
 
     def micro_batch_tokens(self, sleeps: bool) -> int:
         return max(min(self.stored_tokens(sleeps), _BEST_TOKENS[self.machine.device.type]), _FEWEST_TOKENS)
+
+    @property
+    def lanes(self) -> int:
+        """Micro-batches that run side by side."""
+        alone = self.compile and self.machine.device.type == "cpu" and self.ranks == 1
+        return 2 if alone and torch.get_num_threads() % 2 == 0 else 1
 
     @property
     def least(self) -> int:

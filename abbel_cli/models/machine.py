@@ -68,7 +68,8 @@ class Machine:
 def _keep_freed_memory() -> None:
     """glibc hands each large freed tensor back to the kernel, so the next one pays for its page faults again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold, mmap_threshold, arenas = -1, -3, -8
         libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2 * GIB - 1)
+        libc.mallopt(trim_threshold, -1)
         libc.mallopt(mmap_threshold, GIB)
+        libc.mallopt(arenas, 1)  # Other threads' arenas do not keep to those limits.

@@ -57,9 +57,12 @@ class ModelSource:
         if not (self.folder / "config.json").exists():
             raise UserError(f"{self.name} has no config.json; name a model or one checkpoint's folder.")
         try:
-            return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         except Exception as error:
             raise UserError(f"transformers cannot read {self.name} ({first_line(error)}); use another model.") from None
+        if kernel := next(_hub_kernels(config), None):
+            raise UserError(f"{self.name} names the code {kernel} on the hub; remove that from its config.json.")
+        return config
 
     @property
     def architecture(self) -> dict[str, Any]:
@@ -135,6 +138,15 @@ class ModelSource:
                 return AutoModelForCausalLM.from_config(self.config).num_parameters()
         except ValueError:
             raise UserError(f"{self.name} is not a causal language model; use a chat model.") from None
+
+
+def _hub_kernels(value: Any, is_implementation: bool = False) -> Iterator[str]:
+    """transformers fetches and runs a kernel that a config names, even without `trust_remote_code`."""
+    if isinstance(value, PreTrainedConfig | dict):
+        for name, inner in (value if isinstance(value, dict) else vars(value)).items():
+            yield from _hub_kernels(inner, is_implementation or "_implementation" in str(name))
+    elif is_implementation and "/" in str(value):
+        yield str(value)
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:

@@ -14,9 +14,15 @@ class Mirror:
     Weights, adapters and sleep need no copying, since every rank deals with those at the same point of the loop.
     """
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, team_size: int) -> None:
         self._backend, self._changes = backend, list[tuple[int, Request | None]]()
-        self._team, _ = dist.new_subgroups(WORLD.team_size, backend="gloo", timeout=WORLD.patience)
+        self._team, _ = dist.new_subgroups(team_size, backend="gloo", timeout=WORLD.patience)
+        WORLD.team_size, WORLD.catch_up = team_size, self.catch_up
+
+    def close(self) -> None:
+        """The team breaks up, since a later engine may be split another way."""
+        WORLD.team_size, WORLD.catch_up = 1, lambda: None
+        self._backend.close()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)

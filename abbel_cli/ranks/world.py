@@ -1,13 +1,14 @@
 """The ranks of a job. A single process is the simplest case, and needs no torch."""
 
 import os
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
 from abbel_cli.errors import AbbelError
+from abbel_cli.ranks.launch import is_rank
 
 T = TypeVar("T")
 
@@ -55,17 +56,6 @@ class World:
             outcome = action() if self.leads else None
         except AbbelError as error:
             outcome = error
-        return self._from_leader(outcome)
-
-    async def awaited_on_leader(self, action: Callable[[], Awaitable[T]]) -> T:
-        outcome: Any = None
-        try:
-            outcome = await action() if self.leads else None
-        except AbbelError as error:
-            outcome = error
-        return self._from_leader(outcome)
-
-    def _from_leader(self, outcome: Any) -> Any:
         if isinstance(outcome := self.gather(outcome)[0], AbbelError):
             raise outcome
         return outcome
@@ -84,7 +74,7 @@ WORLD = World()
 @contextmanager
 def joined() -> Iterator[None]:
     """Join the other ranks, if torchrun started this process as one of several."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "TORCHELASTIC_RUN_ID" not in os.environ:
+    if not is_rank() or int(os.environ["WORLD_SIZE"]) == 1:
         yield
         return
     import torch

@@ -58,7 +58,3 @@ def chart(name: str, section: str, title: str, caption: str, panels: Iterable[Pa
 
 def words(name: str) -> str:
     return name.replace("_", " ")
-
-
-def is_share(name: str) -> bool:
-    return name.endswith(("success", "accuracy"))

@@ -1,12 +1,11 @@
 """The numbers of one episode that a report keeps, so that its text need not stay in memory."""
 
 import hashlib
-import json
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import accumulate
 
-from abbel_cli.agent.records import Call, Episode
+from abbel_cli.agent.records import Call, Episode, task_key
 from abbel_cli.agent.tags import without_reasoning
 from abbel_cli.evaluation.metrics import Figures, episode_figures
 
@@ -29,7 +28,7 @@ class Digest:
 
 
 def task_hash(episode: Episode) -> bytes:
-    return hashlib.blake2b(json.dumps(episode.task, sort_keys=True).encode(), digest_size=8).digest()
+    return hashlib.blake2b(task_key(episode.task).encode(), digest_size=8).digest()
 
 
 def _call_curves(episode: Episode) -> Curves:

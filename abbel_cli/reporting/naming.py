@@ -11,13 +11,10 @@ from urllib.parse import urlsplit
 
 from abbel_cli.evaluation.store import FREE_TO_CHANGE
 from abbel_cli.reporting.sources import Evaluation, Training
+from abbel_cli.settings.schema import CHECKPOINTING
 
 _SEED = re.compile(r"(?:[-_.]+(?:seed[-_=]?|s)|^seed[-_=]?)\d+(?=$|/)")
-_NO_EFFECT = {
-    *FREE_TO_CHANGE,
-    *("seed", "steps", "weights", "micro_batch_tokens", "save_every", "keep_checkpoints", "keep_optimizer"),
-    *("eval_every", "eval_episodes", "on_checkpoint", "on_checkpoint_timeout"),
-}
+_NO_EFFECT = {*FREE_TO_CHANGE, *CHECKPOINTING, "seed", "steps", "weights", "eval_episodes"}
 _SHOWN_CHARACTERS = 32
 
 

@@ -1,11 +1,11 @@
 """Someone else's figures, from a CSV file, to show beside our own."""
 
-import csv
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from abbel_cli.data.records import read_table
 from abbel_cli.errors import UserError
 from abbel_cli.reporting.results import Arena, Row
 
@@ -63,29 +63,12 @@ class Published:
 
 
 def read_published(file: Path) -> Published:
-    try:
-        with file.open(encoding="utf-8-sig", newline="") as opened:
-            text = opened.readlines()
-        delimiter = max(",;\t", key="".join(text).lstrip().partition("\n")[0].count)
-        reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
-        lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader if "".join(cells).strip()]
-    except OSError as error:
-        raise UserError(f"Cannot read {file} ({error.strerror}); check the path after --published.") from None
-    except (UnicodeError, csv.Error):
-        raise UserError(f"{file} is not a CSV file in UTF-8; save it as CSV UTF-8.") from None
-    header = [name.lower() for name in lines[0][1]] if lines else []
-    if "setting" not in header or len(lines) < 2:
+    rows = [(where, {name: cell.strip() for name, cell in row.items()}) for where, row in read_table(file)]
+    if not any("setting" in row for _, row in rows):
         raise UserError(f"{file} must begin with column names, such as setting,step,regret, and hold a row.")
-    if repeated := [name for name in header if name and header.count(name) > 1]:
-        raise UserError(f"{file} has two columns named {repeated[0]!r}; keep one.")
-    numeric = {name for _, cells in lines[1:] for name, cell in zip(header, cells) if any(map(str.isdigit, cell))}
-    wanted, results = numeric.union(_KEYS), []  # Any other column holds remarks.
-    for number, cells in lines[1:]:
-        if any(cells[len(header) :]) or any(cell and not name for name, cell in zip(header, cells)):
-            raise UserError(f"{file}, line {number}, has a cell in no named column; write decimals with a point.")
-        filled = {name: cell for name, cell in zip(header, cells) if cell and name in wanted}
-        results.append(_result(filled, f"{file}, line {number}"))
-    return Published(results)
+    numeric = {name for _, row in rows for name, cell in row.items() if any(map(str.isdigit, cell))}
+    wanted = numeric.union(_KEYS)  # Any other column holds remarks.
+    return Published([_result({n: c for n, c in row.items() if c and n in wanted}, where) for where, row in rows])
 
 
 def _result(cells: dict[str, str], place: str) -> Result:

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from math import isfinite, sqrt
 
-from abbel_cli.reporting.charts import Chart, Panel, Series, Trail, chart, is_share, words
+from abbel_cli.evaluation.metrics import is_share
+from abbel_cli.reporting.charts import Chart, Panel, Series, Trail, chart, words
 from abbel_cli.reporting.grouping import grouped
 from abbel_cli.reporting.naming import labels, training_identity
 from abbel_cli.reporting.pooling import Estimate, pooled

@@ -5,11 +5,11 @@ import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from abbel_cli.reporting.charts import is_share, words
+from abbel_cli.evaluation.metrics import LEFT_TO_THE_FILES, is_share
+from abbel_cli.reporting.charts import words
 from abbel_cli.reporting.grouping import grouped
 from abbel_cli.reporting.results import Row
 
-_LEFT_TO_THE_FILES = ("turns", "peak_working_tokens", "prompt_tokens", "reply_tokens", "peak_belief_tokens")
 _ALWAYS_A_COLUMN = ("setting", "step", "against", "against_step", "errors")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -42,7 +42,7 @@ def _names(rows: Sequence[Row]) -> list[str]:
 
 def _sheet(rows: Sequence[Row], differences: bool) -> Sheet:
     every = _names(rows)
-    names = [name for name in every if not name.endswith("_sem") and name not in _LEFT_TO_THE_FILES]
+    names = [name for name in every if not name.endswith("_sem") and name not in LEFT_TO_THE_FILES]
     names = [
         name for name in names if any(row.get(name) not in (None, 0 if name == "errors" else None) for row in rows)
     ]

@@ -14,7 +14,7 @@ import numpy as np
 from abbel_cli import files
 from abbel_cli.data.archives import unpacked
 from abbel_cli.data.cache import cache_for, one_at_a_time
-from abbel_cli.data.records import Row, open_bytes, parse_line, read_records
+from abbel_cli.data.records import Row, lines_of, open_bytes, parse_line, read_records
 from abbel_cli.errors import ServiceError, UserError
 from abbel_cli.progress import Progress
 from abbel_cli.retrieval.base import CORPUS_FILE, Passage, contents
@@ -77,7 +77,7 @@ class Corpus:
         """Check every line and store where it starts. Returns a digest of the passages' text alone."""
         offsets, position, digest = array("q"), 0, hashlib.sha256()
         with self._lines.open("rb") as lines:
-            for number, line in enumerate(lines, 1):
+            for number, line in enumerate(lines_of(self.path, lines), 1):
                 if line.strip():
                     where = f"{self.path}, line {number}"
                     text = _passage(where, parse_line(where, line), len(offsets))["contents"]

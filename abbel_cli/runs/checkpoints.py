@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from abbel_cli.files import published, remove
+from abbel_cli.files import discard, flush, published, remove
 
 OPTIMIZER = "optimizer"
 _INTERIM = "interim"
@@ -43,17 +43,18 @@ class Checkpoints:
     def writing(self, step: int, base: str, interim: bool = False) -> Iterator[Path]:
         """`base` is the fingerprint of the model that the checkpoint was trained from."""
         self.folder.mkdir(exist_ok=True)
-        for abandoned in self.folder.glob(".*.partial"):
-            remove(abandoned)
         with published(self.path(step)) as draft:
             draft.mkdir()
             (draft / _BASE).write_text(base)
             if interim:
                 (draft / _INTERIM).touch()
             yield draft
+        flush(self.folder)  # Before an older one is pruned.
 
     def prune(self, keep: int | None, all_optimizers: bool, spared: Collection[int | None]) -> None:
         """Keep step 0, the latest, the `spared`, and the newest `keep`; by default only the latest can be resumed."""
+        for abandoned in [*self.folder.glob(".*.partial"), *self.folder.glob("step_*/.*.partial")]:
+            discard(abandoned)
         latest, regular = self.latest, [step for step in self.steps() if step]
         kept = {0, latest, *spared, *(regular[-keep:] if keep else regular)}
         for step in self.steps(interim=True):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 
+from abbel_cli.data.cache import one_at_a_time
 from abbel_cli.engines.chat import ChatFormat
 from abbel_cli.errors import UserError
 from abbel_cli.evaluation.subjects import checkpoint_subject, model_subject
@@ -14,15 +15,16 @@ from abbel_cli.runs.folder import Run
 
 def export(checkpoint: Path, out: Path, bf16: bool = False) -> None:
     """A run folder stands for its latest checkpoint. The merge is done in fp32, where small updates survive."""
-    if out.exists():
-        raise UserError(f"{out} already exists; pass a new folder as --out.")
     if not checkpoint.is_dir():
         raise UserError(f"There is no folder {checkpoint}; name a run or one of its checkpoints.")
     run = Run(checkpoint)
     subject = checkpoint_subject(run, run.checkpoints.latest) if run.exists else model_subject(str(checkpoint))
     subject.fingerprint()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with published(out) as draft:
-        adapter = subject.adapter.folder if subject.adapter else None
-        save_merged(subject.base, adapter, draft, torch.bfloat16 if bf16 else torch.float32)
-        ChatFormat(subject.base.folder, subject.base.name).tokenizer.save_pretrained(draft)
+    with one_at_a_time(out.resolve()):
+        if out.exists():
+            raise UserError(f"{out} already exists; pass a new folder as --out.")
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with published(out) as draft:
+            adapter = subject.adapter.folder if subject.adapter else None
+            save_merged(subject.base, adapter, draft, torch.bfloat16 if bf16 else torch.float32)
+            ChatFormat(subject.base.folder, subject.base.name).tokenizer.save_pretrained(draft)

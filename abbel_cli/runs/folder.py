@@ -13,7 +13,7 @@ from uuid import uuid4
 
 from abbel_cli.agent.records import Episode
 from abbel_cli.errors import UserError
-from abbel_cli.files import complete_lines, is_claimed, published, write_text
+from abbel_cli.files import complete_lines, flush, is_claimed, published, write_text
 from abbel_cli.runs.checkpoints import Checkpoints
 from abbel_cli.settings.recipe import RUN_MARKER, Recipe, load_recipe
 from abbel_cli.settings.yaml_file import to_yaml
@@ -83,6 +83,7 @@ class Run:
         write_text(self.path / "episodes" / f"step_{metrics['step']}.jsonl", lines)
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as log:
             log.write(json.dumps(metrics) + "\n")
+        flush(self.path / "metrics.jsonl")
 
     def rewind(self, step: int) -> None:
         """Forget the logs of steps that no checkpoint holds. They will be trained again."""

@@ -84,11 +84,8 @@ class Recipe:
 
     def for_evaluation(self, flags: Mapping[str, Any]) -> Setup[EvalSettings]:
         """Training's settings, then the test settings, then flags. The seed is not inherited, so runs share tasks."""
-        only_training = {
-            "seed",
-            "wandb",
-            "tensor_parallel",
-        } | TrainSettings.model_fields.keys() - EvalSettings.model_fields.keys()
+        only_training = TrainSettings.model_fields.keys() - EvalSettings.model_fields.keys()
+        only_training |= {"seed", "wandb", "tensor_parallel", "compile"}
         inherited = {k: v for k, v in merge(self.env_class.defaults, self.values).items() if k not in only_training}
         required = {k: v for k, v in flags.items() if _is_required(self.env_class.Settings, k)}
         return self._setup(
@@ -152,6 +149,8 @@ def load_recipe(target: str, trust_code: bool = False, env: str | None = None) -
 
 
 def _needs_trust(key: str, value: Any) -> bool:
+    if key == "game":  # gem-llm's other families, such as `code:`, run what a model or a dataset wrote.
+        return ":" in str(value) and not str(value).startswith("game:")
     return bool(value) and (
         key == "on_checkpoint" or key.endswith("_key_env") or (key == "grader" and ":" in str(value))
     )

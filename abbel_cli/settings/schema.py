@@ -11,6 +11,13 @@ from abbel_cli.engines.endpoint import refuse_secrets
 
 Mode = Literal["abbel", "full", "full-beliefs", "mem1", "both"]
 GRADERS = ("reconstruction", "domain", "outcome")
+EXECUTION = ("engine", "tensor_parallel", "compile", "micro_batch_tokens", "wandb", "wandb_project")
+CHECKPOINTING = (
+    *("save_every", "keep_checkpoints", "keep_optimizer"),
+    *("eval_every", "on_checkpoint", "on_checkpoint_timeout"),
+)
+"""These two hold the settings that change no result beyond its rounding."""
+_WORTH_COMPILING = 100_000
 _MODE_ALIASES = {"belief": "abbel", "history": "full"}
 
 
@@ -43,6 +50,7 @@ class PlaySettings(Settings):
         None, "GPUs that share one vLLM engine; by default the fewest that fit.", "Model", ge=1
     )
     precision: Literal["auto", "bf16", "fp32"] = option("auto", "Arithmetic; auto is bf16 where it is fast.", "Model")
+    compile: bool | None = option(None, "Compile the model's layers; by default, for long jobs.", "Model")
     seed: int = option(0, "Decides the tasks and every sample.", "Model", ge=0)
     temperature: float = option(1.0, "Sampling temperature. Nothing else shapes the samples.", "Model", ge=0)
 
@@ -89,6 +97,11 @@ class PlaySettings(Settings):
         if self.reasoning_budget and self.max_reply_tokens and self.reasoning_budget + 8 > self.max_reply_tokens:
             raise ValueError("--reasoning-budget leaves no room for an answer; lower it, or raise --max-reply-tokens")
         return self
+
+    def compiles_for(self, episodes: int) -> bool:
+        """Compiling takes up to a minute, which a short job would not win back."""
+        long = episodes * (self.max_reply_tokens or 0) >= _WORTH_COMPILING
+        return long if self.compile is None else self.compile
 
     @property
     def writes_beliefs(self) -> bool:
@@ -224,6 +237,10 @@ class TrainSettings(PlaySettings):
         if self.grade_floor is not None and self.grade_ceiling is not None and self.grade_floor >= self.grade_ceiling:
             raise ValueError("--grade-floor must be under --grade-ceiling")
         return self
+
+    @property
+    def compiles(self) -> bool:
+        return self.compiles_for(self.steps * self.tasks_per_step * self.group_size)
 
     @property
     def pair_weight(self) -> float:

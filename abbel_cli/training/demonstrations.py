@@ -1,10 +1,9 @@
 """Stored episodes to warm-start from, such as those that a hosted model won."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from abbel_cli.agent.records import Episode
+from abbel_cli.agent.records import Episode, task_key
 from abbel_cli.envs.base import Environment
 from abbel_cli.errors import UserError
 from abbel_cli.evaluation.store import EVAL_MARKER, Cell, read_episodes
@@ -57,7 +56,7 @@ def fitting(
 
 def _count_tested(episodes: Sequence[Episode], env: Environment) -> int:
     try:
-        tests = {json.dumps(env.draw("test", index, 0), sort_keys=True) for index in range(_TEST_TASKS_CHECKED)}
+        tests = {task_key(env.draw("test", index, 0)) for index in range(_TEST_TASKS_CHECKED)}
     except UserError:
         return 0  # It has no test tasks.
-    return sum(json.dumps(episode.task, sort_keys=True) in tests for episode in episodes)
+    return sum(task_key(episode.task) in tests for episode in episodes)

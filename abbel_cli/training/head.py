@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abbel_cli.models.compiling import compiled
 from abbel_cli.training.packing import Targets
 
 LossOf = Callable[[slice, Tensor, Tensor], Tensor]
@@ -39,6 +40,16 @@ class _TokenStats(torch.autograd.Function):
         return grad_RV.index_put_((read_E, token_E), logprob_grad_E, accumulate=True).to(dtype), None, None, None
 
 
+def _fused_stats(logits_RV: Tensor, read_E: Tensor, token_E: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """The same, written so that the compiler stores no vocabulary-sized tensor in fp32."""
+    scaled_RV = logits_RV.float() / temperature
+    top_R = scaled_RV.detach().amax(-1)
+    below_RV = scaled_RV - top_R[:, None]
+    total_R = below_RV.exp().sum(-1)
+    entropy_R = total_R.log() - (below_RV.exp() * below_RV).sum(-1) / total_R
+    return logits_RV[read_E, token_E].float() / temperature - (top_R + total_R.log())[read_E], entropy_R[read_E]
+
+
 def _chunks(targets: Targets, rows: int, size: int) -> Iterator[tuple[slice, slice]]:
     """Slices of about equal size of the logits' rows, each with the slice of the targets that read them."""
     pieces = -(-rows // max(size, 1))
@@ -63,7 +74,7 @@ class _ChunkedLoss(torch.autograd.Function):
         for rows, entries, logits in head.logits(input, weight, targets):
             with torch.enable_grad():
                 read, token = targets.read[entries] - rows.start, targets.token[entries]
-                loss = loss_of(entries, *_TokenStats.apply(logits.requires_grad_(), read, token, head.temperature))
+                loss = loss_of(entries, *head.stats(logits.requires_grad_(), read, token, head.temperature))
                 (grad,) = torch.autograd.grad(loss, logits)
             total += loss
             input_grad[rows] = grad if weight is None else grad @ weight
@@ -80,8 +91,9 @@ class _ChunkedLoss(torch.autograd.Function):
 
 
 class Head:
-    def __init__(self, temperature: float, chunk_logits: int) -> None:
-        self.temperature, self.chunk_logits = temperature, chunk_logits
+    def __init__(self, temperature: float, chunk_logits: int, compile: bool = False) -> None:
+        self.temperature, self.chunk_logits = temperature, chunk_logits * (2 if compile else 1)
+        self.stats = compiled(_fused_stats) if compile else _TokenStats.apply
 
     def logits(self, input: Tensor, weight: Tensor | None, targets: Targets) -> Iterator[tuple[slice, slice, Tensor]]:
         vocabulary = input.shape[1] if weight is None else len(weight)
@@ -93,9 +105,8 @@ class Head:
     def logprobs(self, input: Tensor, weight: Tensor | None, targets: Targets) -> Tensor:
         parts = []
         for rows, entries, logits in self.logits(input, weight, targets):
-            scaled = logits if self.temperature == 1 else logits.float() / self.temperature
-            logprobs = scaled.log_softmax(-1, dtype=torch.float32)
-            parts.append(logprobs[targets.read[entries] - rows.start, targets.token[entries]])
+            read, token = targets.read[entries] - rows.start, targets.token[entries]
+            parts.append(self.stats(logits, read, token, self.temperature)[0])
         return torch.cat(parts)
 
     def loss(self, input: Tensor, weight: Tensor | None, targets: Targets, loss_of: LossOf) -> Tensor:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -43,9 +43,7 @@ async def train(recipe: Recipe, out: Path | None, progress: Progress, dry_run: b
     split_command(setup.settings.on_checkpoint or "")
     if setup.settings.wandb:
         require("wandb", "wandb")
-    with ExitStack() as held:
-        if not dry_run:
-            WORLD.on_leader(lambda: held.enter_context(claimed(run.path, RUN_MARKER)))
+    with nullcontext() if dry_run else WORLD.led(lambda: claimed(run.path, RUN_MARKER)):
         async with Clients(progress) as clients:
             progress.begin("Checking the settings")
             env = await open_environment(setup, clients)
@@ -104,6 +102,8 @@ class _Job:
         start = ModelSource.find(str(checkpoints.path(0))) if settings.warm_start_steps else plan.source
         self.progress.begin("Loading the model")
         with open_stack(plan.engine, replace(plan.budget, source=start), settings) as stack:
+            if fault := stack.learner.policy.compiling_fault:
+                self.progress.note(f"Going on without compiled layers ({fault}).")
             if step := checkpoints.latest:
                 stack.learner.optimizer.load(checkpoints.path(step) / OPTIMIZER)
                 stack.learner.updates = step

@@ -58,22 +58,37 @@ class Tree:
     targets: Targets
     branches: list[tuple[int, np.ndarray]]
     """Each unbroken run of tokens: its length, and the path from the root to its last token."""
+    trunk: int = 0
+    """This many tokens at its start were computed by an earlier pass. They are keys here, and no queries."""
 
     def __len__(self) -> int:
-        return len(self.ids)
+        """The tokens to compute."""
+        return len(self.ids) - self.trunk
 
 
-def pack(rows: Sequence[Row], budget: int, device: torch.device, share: bool = True) -> Iterator[Tree]:
+def trunk_of(rows: Sequence[Row]) -> list[int]:
+    """The tokens that all rows start with, short of any whose logits are needed."""
+    prompts = [row.tokens.prompt[:-1] for row in rows]
+    first, last = min(prompts, default=[]), max(prompts, default=[])
+    return first[: common_prefix(first, last)]
+
+
+def chain(ids: list[int], device: torch.device) -> Tree:
+    """A tree of these tokens alone."""
+    return next(pack([Row(Tokens(ids, [0], []), 0.0)], len(ids), device))
+
+
+def pack(rows: Sequence[Row], budget: int, device: torch.device, share: bool = True, trunk: int = 0) -> Iterator[Tree]:
     """Trees of about `budget` tokens. Rows merge only on an exact match of ids; without `share`, not at all."""
     builder = _Builder()
     for inputs, row in sorted(((row.inputs, row) for row in rows if row.trained), key=lambda item: item[0]):
         size = len(builder.ids) + len(inputs) - common_prefix(builder.last, inputs)
-        if builder.ids and (not share or size > max(budget, _OVERFLOW * len(inputs))):
-            yield builder.finish(device)
+        if builder.ids and (not share or size > max(budget + trunk, _OVERFLOW * len(inputs))):
+            yield builder.finish(device, trunk)
             builder = _Builder()
         builder.add(inputs, row)
     if builder.ids:
-        yield builder.finish(device)
+        yield builder.finish(device, trunk)
 
 
 def share_out(rows: Sequence[Row], parts: int) -> list[Sequence[Row]]:
@@ -114,7 +129,7 @@ class _Builder:
         columns = (self.path[len(tokens.prompt) - 1 :], np.array(tokens.reply), advantage, sampled)
         self.entries.append(tuple(np.delete(column, tokens.inserted) for column in columns))
 
-    def finish(self, device: torch.device) -> Tree:
+    def finish(self, device: torch.device, trunk: int) -> Tree:
         end = np.zeros(len(self.ids), dtype=np.int64)
         for _, path in self.branches:
             end[path] = path[-1] + 1
@@ -126,4 +141,4 @@ class _Builder:
             return torch.as_tensor(values, device=device)
 
         targets = Targets(tensor(read), *(tensor(column[order]) for column in columns))
-        return Tree(tensor(self.ids), tensor(self.positions), tensor(end), tensor(reads), targets, self.branches)
+        return Tree(tensor(self.ids), tensor(self.positions), tensor(end), tensor(reads), targets, self.branches, trunk)

@@ -56,6 +56,8 @@ def make_plan(setup: Setup[TrainSettings], has_teacher: bool) -> Plan:
         raise UserError("This environment has no teacher to imitate; pass --warm-start-steps 0 or --warm-start-from.")
     if settings.warm_start_from and not warm:
         raise UserError("--warm-start-from needs steps to learn in; set --warm-start-steps above 0.")
+    if settings.compile is None:
+        chosen["compile"] = settings.compiles
     if settings.grader == "domain" and not settings.parser_model:
         chosen["parser_model"] = "none" if warm and not settings.warm_start_from else "start"
     settings = settings.model_copy(update=chosen)
@@ -90,7 +92,9 @@ def training_budget(source: ModelSource, machine: Machine, settings: TrainSettin
     episodes = settings.tasks_per_step * settings.group_size * (settings.staleness + 1) * (2 if settings.grader else 1)
     longest = min(settings.context, source.context)
     copies, cached = int(uses_start and not rank), -(-episodes // WORLD.size) * longest
-    return Budget(source, machine, rank, settings.kl_coef > 0, copies, cached, ranks=WORLD.size)
+    return Budget(
+        source, machine, rank, settings.kl_coef > 0, copies, cached, ranks=WORLD.size, compile=settings.compiles
+    )
 
 
 def default_rank(source: ModelSource, machine: Machine, settings: TrainSettings) -> int:

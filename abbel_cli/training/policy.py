@@ -1,6 +1,8 @@
 """The model being trained, and its frozen reference. With several ranks, all must call each method together."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,21 +14,34 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
-from abbel_cli.models.attention import Layout, hidden_states, is_packable, use_layouts
+from abbel_cli.models.attention import Layout
+from abbel_cli.models.compiling import compiling_fault
+from abbel_cli.models.layers import embed, hidden_states, is_packable, use_layouts
 from abbel_cli.models.machine import Machine
 from abbel_cli.models.saving import save_model
 from abbel_cli.models.source import ModelSource
 from abbel_cli.ranks.world import WORLD
-from abbel_cli.training.packing import Tree
+from abbel_cli.training.packing import Tree, chain
 from abbel_cli.training.sharding import shard, whole
 from abbel_cli.training.tree_attention import choose_layout
+from abbel_cli.training.trunk import OnTrunk, Trunk
+
+_TRIAL_TOKENS = 1024
 
 HeadInput = tuple[Tensor, Tensor | None]
 """Hidden states and the output matrix, or, on the plain path, the logits and None."""
 
 
 class Policy:
-    def __init__(self, source: ModelSource, machine: Machine, lora_rank: int, reference: bool, seed: int = 0) -> None:
+    def __init__(
+        self,
+        source: ModelSource,
+        machine: Machine,
+        lora_rank: int,
+        reference: bool,
+        seed: int = 0,
+        compile: bool = False,
+    ) -> None:
         self.source, self.machine, self.packs = source, machine, is_packable(source.config)
         self.model = self._load()
         self.peft: Any = None
@@ -36,16 +51,31 @@ class Policy:
                 torch.manual_seed(seed)
                 self.peft = get_peft_model(self.model, config, autocast_adapter_dtype=False).eval()
         self._adapted = [layer for layer in self.model.modules() if isinstance(layer, BaseTunerLayer)]
-        self._recompute = False
+        self.attention, self._recompute = "stock", False
+        if self.packs:
+            width = self.model.model.layers[0].self_attn.head_dim
+            self.attention, self._layout = choose_layout(machine.device, machine.dtype, width)
+        self.compiling_fault = compiling_fault(self._layer_results) if compile and self.packs else None
+        self.compiled = compile and self.packs and not self.compiling_fault
         for layer in self.model.modules():
             if isinstance(layer, GradientCheckpointingLayer):
                 layer.forward = partial(self._run_layer, layer.forward)
         self._spread(self.model)
         self.reference = self._spread(self._load().requires_grad_(False)) if reference and not lora_rank else self.model
-        self.attention = "stock"
-        if self.packs:
-            width = self.model.model.layers[0].self_attn.head_dim
-            self.attention, self._layout = choose_layout(machine.device, machine.dtype, width)
+
+    def _layer_results(self, compile: bool) -> list[Tensor]:
+        """The output and gradients of a copy of the first layer, on made-up states."""
+        device = self.machine.device
+        layer = deepcopy(self.model.model.layers[0]).to(device)
+        tree = chain([0] * _TRIAL_TOKENS, device)
+        hidden, rotation = embed(self.model, tree.ids.to(self.model.device), tree.positions.to(self.model.device))
+        hidden, weights = torch.randn(2, *hidden.shape, generator=torch.Generator().manual_seed(0)).to(
+            device, hidden.dtype
+        )
+        leaves = [hidden.clone().requires_grad_(), *(weight for weight in layer.parameters() if weight.requires_grad)]
+        output = layer(leaves[0], [x.to(device) for x in rotation], self._layout(tree), compile)
+        inward, *own = torch.autograd.grad((output * weights).sum(), leaves)
+        return [output, inward, torch.cat([gradient.flatten() for gradient in own])]
 
     def _load(self) -> PreTrainedModel:
         model = self.source.load(self.machine.dtype, self.machine.device if WORLD.size == 1 else torch.device("cpu"))
@@ -68,26 +98,30 @@ class Policy:
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
 
-    def forward(self, tree: Tree, recompute: bool = False) -> HeadInput:
+    def forward(self, tree: Tree, recompute: bool = False, trunk: Trunk | None = None) -> HeadInput:
         self._recompute = recompute
-        return self._pass(self.model, tree)
+        return self._pass(self.model, tree, trunk)
 
     @torch.no_grad()
-    def reference_forward(self, tree: Tree) -> HeadInput:
-        self._use_adapter(False)
-        try:
-            return self._pass(self.reference, tree)
-        finally:
-            self._use_adapter(True)
+    def reference_forward(self, tree: Tree, trunk: Trunk | None = None) -> HeadInput:
+        """Call it under `without_adapter`."""
+        return self._pass(self.reference, tree, trunk)
 
-    def _use_adapter(self, used: bool) -> None:
+    @contextmanager
+    def without_adapter(self) -> Iterator[None]:
         # peft's own switch also freezes the adapter, which FSDP would take to be for good.
         for layer in self._adapted:
-            layer._disable_adapters = not used
+            layer._disable_adapters = True
+        try:
+            yield
+        finally:
+            for layer in self._adapted:
+                layer._disable_adapters = False
 
-    def _pass(self, model: PreTrainedModel, tree: Tree) -> HeadInput:
+    def _pass(self, model: PreTrainedModel, tree: Tree, trunk: Trunk | None) -> HeadInput:
         if self.packs:
-            return model(tree, self._layout(tree)), model.lm_head.weight
+            layout = OnTrunk(trunk, self._layout(tree)) if trunk else self._layout(tree)
+            return model(tree, layout, self.compiled), model.lm_head.weight
         # One whole row through the stock model, whose head may cap or scale its logits.
         kept = len(tree) - int(tree.reads[0])
         logits = model(input_ids=tree.ids[None], use_cache=False, logits_to_keep=kept).logits
@@ -115,5 +149,8 @@ class Policy:
             save_model(self.model, folder, state)
 
 
-def _packed_forward(model: PreTrainedModel, tree: Tree, layout: Layout) -> Tensor:
-    return hidden_states(model, tree.ids, tree.positions, layout).index_select(0, tree.reads)
+def _packed_forward(model: PreTrainedModel, tree: Tree, layout: Layout, compile: bool) -> Tensor:
+    new = slice(tree.trunk, None)
+    return hidden_states(model, tree.ids[new], tree.positions[new], layout, compile).index_select(
+        0, tree.reads - tree.trunk
+    )

@@ -9,24 +9,15 @@ from abbel_cli.plugins import code_file
 from abbel_cli.runs.checkpoints import OPTIMIZER
 from abbel_cli.runs.folder import Run, refuse_changed_data, refuse_changes
 from abbel_cli.settings.recipe import Recipe, Setup
-from abbel_cli.settings.schema import TrainSettings
+from abbel_cli.settings.schema import CHECKPOINTING, EXECUTION, TrainSettings
 from abbel_cli.training.demonstrations import episode_files
 from abbel_cli.training.plan import Plan
 
-FREE_TO_CHANGE = (
-    *(
-        "steps",
-        "engine",
-        "tensor_parallel",
-        "micro_batch_tokens",
-        "save_every",
-        "keep_checkpoints",
-        "keep_optimizer",
-        "eval_every",
-    ),
-    *("on_checkpoint", "on_checkpoint_timeout", "wandb", "wandb_project", "parser_url", "parser_key_env"),
+FREE_TO_CHANGE = (*EXECUTION, *CHECKPOINTING, "steps", "parser_url", "parser_key_env")
+_CHOSEN = (
+    *("model", "revision", "precision", "compile", "lr", "lora_rank"),
+    *("warm_start_steps", "warm_start_lr", "parser_model"),
 )
-_CHOSEN = ("model", "revision", "precision", "lr", "lora_rank", "warm_start_steps", "warm_start_lr", "parser_model")
 
 
 def has_work(run: Run) -> bool:
@@ -38,7 +29,7 @@ def with_earlier_choices(setup: Setup[TrainSettings], run: Run) -> Setup[TrainSe
     """What abbel chose when the run began still holds, on whatever machine it continues."""
     if not has_work(run):
         return setup
-    before = run.info()["settings"]
+    before = {"compile": False, **run.info()["settings"]}  # Runs of 0.1.0 were not compiled, and do not say so.
     unset = [name for name in _CHOSEN if getattr(setup.settings, name) in (None, "auto")]
     if setup.settings.model not in (None, before["model"]) and "revision" in unset:
         unset.remove("revision")

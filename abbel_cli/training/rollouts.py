@@ -1,8 +1,10 @@
 """The episodes of each training step."""
 
 import asyncio
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
+from typing import Any, Generic, TypeVar
 
 from abbel_cli.agent.batch import cancel, play_all
 from abbel_cli.agent.episode import Play
@@ -15,6 +17,24 @@ from abbel_cli.grading.case import Grader
 from abbel_cli.grading.pairs import PairGrading
 from abbel_cli.ranks.world import WORLD
 from abbel_cli.settings.schema import TrainSettings
+
+T = TypeVar("T")
+
+
+@dataclass
+class Ahead(Generic[T]):
+    """Plays the next `staleness` steps, up to the `last`, beside the one that is waited for."""
+
+    play: Callable[[int], Coroutine[Any, Any, T]]
+    staleness: int
+    last: int
+    started: dict[int, asyncio.Task[T]] = field(default_factory=dict)
+
+    async def take(self, step: int) -> T:
+        for ahead in range(step, min(step + self.staleness, self.last) + 1):
+            if ahead not in self.started:
+                self.started[ahead] = asyncio.create_task(self.play(ahead))
+        return await self.started.pop(step)
 
 
 class Rollouts:
@@ -30,19 +50,14 @@ class Rollouts:
     ) -> None:
         self.env, self.engine, self.settings, self.grader = env, engine, settings, grader
         self.player = ModelPlayer(engine, settings, writer)
-        self._started: dict[int, asyncio.Task[list[Episode]]] = {}
+        self._ahead = Ahead(self._play, settings.staleness, settings.steps)
 
     async def take(self, step: int) -> list[Episode]:
-        """All of a step's episodes, however long. Those of the next `staleness` steps play beside them."""
-        for ahead in range(step, min(step + self.settings.staleness, self.settings.steps) + 1):
-            if ahead not in self._started:
-                self._started[ahead] = asyncio.create_task(self._play(ahead))
-        episodes = await pooled(self._started[step])
-        del self._started[step]
-        return episodes
+        """All of a step's episodes, however long."""
+        return await pooled(self._ahead.take(step))
 
     async def close(self) -> None:
-        await cancel(self._started.values())
+        await cancel(self._ahead.started.values())
 
     async def _play(self, step: int) -> list[Episode]:
         settings, plays = self.settings, []
@@ -55,8 +70,8 @@ class Rollouts:
         return await play_together(plays)
 
 
-async def play_together(plays: Sequence[Play]) -> list[Episode]:
-    await play_all(plays, len(plays), lambda episode: None)
+async def play_together(plays: Sequence[Play], concurrency: int | None = None) -> list[Episode]:
+    await play_all(plays, concurrency or len(plays), lambda episode: None)
     return [play.episode for play in plays]
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from abbel_cli.agent.records import Tokens
 from abbel_cli.models.attention import Layout, as_bias, masked_attention
+from abbel_cli.models.compiling import agree
 from abbel_cli.training.packing import Row, Tree, pack
 
 Kernel = Callable[..., Tensor]
@@ -27,21 +28,26 @@ class BlockLayout:
     def __init__(self, tree: Tree, dtype: torch.dtype) -> None:
         # Each block copies its ancestors' keys, so long rows get large blocks.
         self.block = max(_BLOCK, int(tree.positions.max()) // 8)
-        index = torch.arange(len(tree), device=tree.ids.device)
-        self.biases, keys = [], []
-        for start in range(0, len(tree), self.block):
+        index = torch.arange(len(tree.ids), device=tree.ids.device)
+        self.biases, self.keys = [], []
+        for start in range(tree.trunk, len(index), self.block):
             queries = index[start : start + self.block, None]
             seen = index[: start + self.block][tree.end[: start + self.block] > start]
             bias = as_bias((seen <= queries) & (queries < tree.end[seen]), dtype)
             padding = (0, -len(seen) % _KEY_GRAIN)
             self.biases.append(nn.functional.pad(bias, padding, value=-torch.inf)[None])
-            keys.append(nn.functional.pad(seen, padding))
-        self.keys, self.sizes = torch.cat(keys), [len(seen) for seen in keys]
+            self.keys.append(nn.functional.pad(seen, padding))
+        self._rows: Tensor | None = None
 
     def attend(self, layer: nn.Module, query_HND: Tensor, key_KND: Tensor, value_KND: Tensor, scale: float) -> Tensor:
-        keys, values = (_Gather.apply(x.transpose(0, 1), self.keys).split(self.sizes) for x in (key_KND, value_KND))
+        heads, tokens, width = key_KND.shape
+        if self._rows is None:  # Head by head within each block, so that its matrix products need no further copy.
+            firsts = torch.arange(heads, device=key_KND.device)[:, None] * tokens
+            self._rows = torch.cat([(firsts + seen).flatten() for seen in self.keys])
+        sizes, shape = [heads * len(seen) for seen in self.keys], (1, heads, -1, width)
+        keys, values = (_Gather.apply(x.flatten(0, 1), self._rows).split(sizes) for x in (key_KND, value_KND))
         outputs = [
-            masked_attention(layer, query[None], key.transpose(0, 1)[None], value.transpose(0, 1)[None], bias, scale)
+            masked_attention(layer, query[None], key.view(shape), value.view(shape), bias, scale)
             for query, key, value, bias in zip(query_HND.split(self.block, 1), keys, values, self.biases)
         ]
         return torch.cat([output.squeeze(0).transpose(0, 1) for output in outputs])
@@ -53,6 +59,7 @@ class VarlenLayout:
     def __init__(self, tree: Tree, kernel: Kernel) -> None:
         device, self.kernel = tree.ids.device, kernel
         lengths = np.array([(0, 0)] + [(length, len(path)) for length, path in tree.branches])
+        lengths[1, 0] -= tree.trunk
         self.starts = torch.tensor(lengths.cumsum(0).T.copy(), dtype=torch.int32, device=device).unbind(0)
         self.longest = lengths.max(0).tolist()
         self.keys = torch.as_tensor(np.concatenate([path for _, path in tree.branches]), device=device)
@@ -139,4 +146,4 @@ def agrees(kernel: Kernel, device: torch.device, dtype: torch.dtype, width: int)
             found = results(lambda q, k, v: layout.attend(nn.Module(), q, k, v, width**-0.5).transpose(0, 1), dtype)
         except (ImportError, RuntimeError, TypeError, ValueError):
             return False
-    return all((got.float() - want).norm() < 0.03 * want.norm() for got, want in zip(found, expected))
+    return agree(found, expected)

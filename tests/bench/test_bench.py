@@ -19,7 +19,17 @@ from tests.support.vllm_process import run_python
 @pytest.mark.parametrize("rank", [0, 4])
 def test_bench_replays_the_planned_lengths(abbel, tiny, rank):
     result = abbel(
-        "bench", "--model", tiny().folder, "--episodes", 2, "--max-attempts", 1, "--lora-rank", rank, "--json"
+        "bench",
+        "--model",
+        tiny().folder,
+        "--episodes",
+        2,
+        "--max-attempts",
+        1,
+        "--lora-rank",
+        rank,
+        "--no-compile",
+        "--json",
     ).json
     calls = [call for episode in lock_step(0, 320, 2, 1) for call in episode.calls]
     assert result["batch_tokens"] == sum(len(call.prompt) + call.reply_tokens for call in calls)
@@ -30,9 +40,10 @@ def test_bench_replays_the_planned_lengths(abbel, tiny, rank):
 def test_compare_ends_with_a_line_of_json(tiny):
     """In a process of its own, since TRL patches transformers."""
     flags = ["--model", tiny().folder, "--engine", "embedded", "--lora-rank", 4, "--episodes", 2, "--max-attempts", 1]
-    result = json.loads(run_python("-m", "benchmarks.compare", *flags).splitlines()[-1])
-    assert result["upstream_ratio"] == result["upstream"]["step_s"] / result["abbel"]["step_s"]
-    assert result["trl_ratio"] == result["single_turn"]["trl_s"] / result["single_turn"]["abbel_s"]
+    result = json.loads(run_python("-m", "benchmarks.compare", *flags, "--steps", 2, "--no-compile").splitlines()[-1])
+    assert result["upstream_ratio"] == pytest.approx(result["upstream"]["step"]["theirs_s"] / result["abbel"]["step_s"])
+    assert result["trl_ratio"] == pytest.approx(result["trl"]["theirs_s"] / result["trl"]["abbel_s"])
+    assert len(result["trl"]["each"]) == 2 and result["stale_ratio"] > 0
 
 
 def test_the_baseline_does_the_same_learning(tiny, tmp_path):

@@ -54,7 +54,7 @@ def test_a_rank_that_vllm_cannot_serve_fails_at_the_start(abbel, toy_recipe, mon
 
 def test_a_missing_extra_names_its_install_command(abbel, toy_recipe, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    assert abbel("train", toy_recipe, "--wandb").refused("pip install '.[wandb]'")
+    assert abbel("train", toy_recipe, "--wandb").refused("pip install 'abbel[wandb]'")
 
 
 def test_folders_that_cannot_be_used(abbel, toy_recipe):

@@ -75,6 +75,18 @@ def test_bf16_is_within_rounding(tiny, architecture):
     assert_plain(tiny(architecture), requests, complete(sampler_for(tiny(architecture), "bf16"), requests), 0.15)
 
 
+@pytest.mark.parametrize(("architecture", "precision", "tolerance"), [("qwen3", "fp32", 1e-4), ("qwen2", "bf16", 0.15)])
+def test_compiled_sampling_matches_the_stock_model(tiny, architecture, precision, tolerance):
+    sampler, requests = sampler_for(tiny(architecture), precision, compile=True), ragged_requests()
+    assert sampler.backend._runner.compiled
+    assert_plain(tiny(architecture), requests, complete(sampler, requests), tolerance)
+
+
+@pytest.mark.parametrize("check", engine_checks.ALL)
+def test_what_the_compiled_engine_must_do(tiny, tmp_path, check):
+    check(sampler_for(tiny("qwen3"), compile=True), tiny("qwen3"), tiny("qwen3", 1), tmp_path)
+
+
 def test_a_reply_depends_on_its_seed_and_not_on_its_neighbours(tiny):
     """Pitfall 8."""
     requests = ragged_requests()

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 
@@ -197,9 +198,10 @@ def test_a_parser_must_read_nine_known_beliefs_in_ten(misread, refused):
     engine = ScriptedEngine(
         lambda messages, _: json.dumps(next((v for k, v in known.items() if k in seen(messages)), {}))
     )
-    check = BeliefParser(engine).check(posterior, "it")
+    game, settings = SimpleNamespace(posterior=lambda: posterior), TrainSettings(grader="domain", parser_model="start")
+    opening = open_grader(settings, game, Clients(), lambda: engine)
     if refused:
-        with pytest.raises(UserError, match="17 of 20"):
-            asyncio.run(check)
+        with pytest.raises(UserError, match="read 85%"):
+            asyncio.run(opening)
     else:
-        assert asyncio.run(check) == 0.9
+        assert asyncio.run(opening).parser.engine is engine

@@ -53,7 +53,7 @@ def test_reconstruction_separates_beliefs_on_short_and_on_long_observations(abbe
 
 def test_a_starting_model_that_cannot_parse_beliefs_is_refused(abbel, tiny):
     flags = ["--model", tiny().folder, "--warm-start-steps", 0, "--grader", "domain", "--vocab", "abc", "--length", 2]
-    assert abbel("train", "combolock", *flags).refused("read 0 of 20", "--parser-model")
+    assert abbel("train", "combolock", *flags).refused("read 0%", "--parser-model")
 
 
 @pytest.mark.parametrize(

@@ -119,9 +119,11 @@ def test_published_figures_as_a_spreadsheet_saves_them(report, run, tmp_path):
 @pytest.mark.parametrize(
     "text, words",
     [
-        ("My table\nsetting,step,regret\na,0,1", ["begin with column names"]),
+        ("My table\nsetting,step,regret\na,0,1", ["line 2", "column names first"]),
+        ("name,step,regret\na,0,1", ["begin with column names"]),
         ("setting;step;regret\na;0;9,66", ["line 2", "9,66", "9.66"]),
-        ("setting,step,regret\na,0,9,66", ["line 2", "decimals"]),
+        ("setting,step,regret\na,0,9,66", ["line 2", "4 cells"]),
+        ("setting,step,regret,\na,0,9,66", ["line 2", "4 cells"]),
         ("setting,step,regret\na,0,1\na,1,n/a", ["line 3", "regret", "n/a"]),
         ("setting,step,success\na,0,75", ["line 2", "75%"]),
         ("setting,step,regret\na,0.5,1", ["line 2", "whole number"]),

@@ -152,6 +152,7 @@ def test_the_client_tells_an_outage_from_a_mistake(monkeypatch, status, error):
 
 
 def test_up_search_status_and_down(abbel, corpus, monkeypatch):
+    """Pitfall 30: the memory is stated before loading, and `up` returns only once queries work."""
     monkeypatch.setenv("TOKEN", "sesame")
     port = ["--port", free_port()]
     up = ["retriever", "up", "--corpus", corpus, "--key-env", "TOKEN", *port, "--json"]

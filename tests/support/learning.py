@@ -7,10 +7,12 @@ from torch.distributed.tensor import distribute_tensor
 
 from abbel_cli.agent.records import Tokens
 from abbel_cli.ranks.world import WORLD
+from abbel_cli.training.lanes import cores_of_one
 from abbel_cli.training.learner import Learner
 from abbel_cli.training.loss import Objective
 from abbel_cli.training.optimizer import Optimizer
 from abbel_cli.training.packing import Row
+from abbel_cli.training.passes import Passes
 from abbel_cli.training.policy import Policy
 from tests.support.models import END, cpu, plain_distributions
 
@@ -41,15 +43,27 @@ def rows(seed=0):
     ]
 
 
-def learner_for(source, rank=0, objective=OBJECTIVE, micro_batch=4096, stored=10**6, machine=None, lr=1e-3, moved=True):
+def learner_for(
+    source,
+    rank=0,
+    objective=OBJECTIVE,
+    micro_batch=4096,
+    stored=10**6,
+    machine=None,
+    lr=1e-3,
+    moved=True,
+    compile=False,
+    lanes=1,
+):
     """With `moved`, the policy starts away from its reference, so that the KL term has a gradient."""
-    policy = Policy(source, machine or cpu(), rank, objective.kl_coef > 0)
+    with cores_of_one(lanes):
+        policy = Policy(source, machine or cpu(), rank, objective.kl_coef > 0, compile=compile)
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():
         for weight in policy.trainable().values() if moved else ():
             noise = 0.03 * torch.randn(weight.shape, generator=generator).to(weight.device, weight.dtype)
             weight += distribute_tensor(noise, weight.device_mesh, weight.placements) if WORLD.size > 1 else noise
-    return Learner(policy, Optimizer(policy.trainable(), lr, 0.01, 1.0), objective, micro_batch, stored)
+    return Learner(Passes(policy, objective, micro_batch, stored, lanes), Optimizer(policy.trainable(), lr, 0.01, 1.0))
 
 
 def gradients(learner):

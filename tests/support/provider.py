@@ -119,13 +119,13 @@ class Provider:
 
 
 @contextmanager
-def serving(answer=play_along):
+def serving(answer=play_along, port=0):
     """Serves from a thread, since the command under test runs its own event loop."""
     provider, loop, app = Provider(answer), asyncio.new_event_loop(), web.Application()
     app.router.add_post("/v1/chat/completions", provider.handle)
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1, access_log=None)
     loop.run_until_complete(runner.setup())
-    loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0, backlog=2048).start())
+    loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", port, backlog=2048).start())
     provider.url = f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
     (thread := threading.Thread(target=loop.run_forever)).start()
     try:

@@ -58,6 +58,11 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def is_open(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 @contextmanager
 def mock_server(answer):
     """Yields the URL of a server on which `answer(request, body)` gives a status, content and perhaps a length."""

@@ -12,14 +12,14 @@ from abbel_cli.models import attention
 from abbel_cli.models.machine import Machine
 from abbel_cli.training import head
 from abbel_cli.training.loss import Objective, kl_estimate, policy_loss
-from abbel_cli.training.packing import Row
+from abbel_cli.training.packing import Row, pack
 from abbel_cli.training.sync import WeightSync
 from abbel_cli.training.tree_attention import VarlenLayout, agrees
 from tests.support.learning import OBJECTIVE, assert_close, gradients, learner_for, plain_loss, rows
 from tests.support.models import ARCHITECTURES, PACKED, cpu, stock, write_model
 
 
-def plain_update(learner, source, folder, objective=OBJECTIVE):
+def plain_update(learner, source, folder, objective=OBJECTIVE, batch=None):
     """The learner's weights, loaded by the stock libraries (pitfall 25), and their loss and gradients there."""
     learner.policy.save(folder)
     model = (
@@ -27,7 +27,7 @@ def plain_update(learner, source, folder, objective=OBJECTIVE):
         if learner.policy.peft
         else stock(folder)
     )
-    loss = plain_loss(model.float().eval(), stock(source.folder), rows(), objective)
+    loss = plain_loss(model.float().eval(), stock(source.folder), batch or rows(), objective)
     loss.backward()
     named = model.named_parameters()
     return loss.item(), {name.removeprefix("base_model.model."): w.grad for name, w in named if w.requires_grad}
@@ -45,6 +45,49 @@ def test_loss_and_gradients_match_the_plain_reference(tiny, tmp_path, architectu
     assert learner.policy.packs == (architecture in PACKED) == (update.computed_tokens < update.batch_tokens / 3)
 
 
+@pytest.mark.parametrize(("architecture", "rank", "lanes"), [("llama", 0, 2), ("qwen3", 4, 2), ("glm4", 0, 1)])
+def test_compiled_passes_match_the_plain_reference(tiny, tmp_path, monkeypatch, architecture, rank, lanes):
+    learner = learner_for(tiny(architecture), rank, micro_batch=100, compile=True, lanes=lanes)
+    assert learner.policy.compiled, learner.policy.compiling_fault
+    stance = torch.compiler.set_stance
+    monkeypatch.setattr(torch.compiler, "set_stance", lambda _: stance("fail_on_recompile"))
+    update, found = learner.backward(rows()[:5]), gradients(learner)
+    loss, expected = plain_update(learner, tiny(architecture), tmp_path, batch=rows()[:5])
+    assert update.loss == pytest.approx(loss, abs=1e-5)
+    assert_close(found, expected)
+    assert learner.backward(rows()[:5]) == update
+    assert all(torch.equal(gradient, found[name]) for name, gradient in gradients(learner).items())
+
+
+def test_a_machine_that_cannot_compile_trains_without(abbel, toy_recipe, monkeypatch):
+    def broken(*args, **kwargs):
+        raise RuntimeError("No working C++ compiler found")
+
+    for module in ("models.layers", "engines.embedded.decoding"):
+        monkeypatch.setattr(f"abbel_cli.{module}.compiled", broken)
+    result = abbel("train", toy_recipe, "--compile", "--json")
+    assert "without compiled layers (No working C++" in result.err
+    assert result.json["loss"] == abbel("train", toy_recipe, "--json").json["loss"]
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+@pytest.mark.parametrize("layout", ["blockwise", "varlen"])
+@pytest.mark.parametrize(("micro_batch", "lanes"), [(60, 1), (60, 2), (1, 1)])
+def test_the_start_of_all_calls_is_computed_once_for_all_micro_batches(
+    tiny, tmp_path, rank, layout, micro_batch, lanes
+):
+    learner, batch = learner_for(tiny("qwen3"), rank, micro_batch=micro_batch, lanes=lanes), rows()[:6]
+    if layout == "varlen":
+        learner.policy._layout = partial(VarlenLayout, kernel=varlen_by_the_book)
+    if micro_batch == 1:  # The trunk is now part of the shared start, and the longest row has to be recomputed.
+        learner.passes.stored_tokens, batch = 320, [*batch, Row(Tokens(batch[0].tokens.prompt * 3, [5], [0.0]), 1.0)]
+    update = learner.backward(batch)
+    assert_close(gradients(learner), plain_update(learner, tiny("qwen3"), tmp_path, batch=batch)[1])
+    assert micro_batch == 1 or update.computed_tokens < sum(map(len, pack(batch, micro_batch, "cpu"))) + 85 * (
+        lanes - 1
+    )
+
+
 def test_importance_weights_match_the_plain_reference(tiny, tmp_path):
     objective = replace(OBJECTIVE, importance=True)
     learner = learner_for(tiny(), objective=objective)
@@ -59,7 +102,7 @@ def test_importance_weights_match_the_plain_reference(tiny, tmp_path):
 def test_micro_batches_recomputation_and_chunks_do_not_change_the_gradient(tiny, rank, micro_batch, stored, chunk):
     """Pitfall 14."""
     whole, cut = learner_for(tiny(), rank), learner_for(tiny(), rank, micro_batch=micro_batch, stored=stored)
-    cut.head.chunk_logits = chunk
+    cut.passes.head.chunk_logits = chunk
     assert cut.backward(rows()[::-1]).loss == pytest.approx(whole.backward(rows()).loss, abs=1e-6)
     assert_close(gradients(cut), gradients(whole))
 
@@ -116,18 +159,21 @@ def test_a_kernel_with_another_causal_mask_is_not_used():
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("rank", [0, 4])
-def test_bf16_gradients_are_within_rounding(tiny, tmp_path, device, rank):
+@pytest.mark.parametrize(("rank", "compile"), [(0, False), (4, False), (0, True)])
+def test_bf16_gradients_are_within_rounding(tiny, tmp_path, device, rank, compile):
     objective = replace(OBJECTIVE, kl_coef=0.01)
-    learner = learner_for(tiny(), rank, objective, machine=cpu("bf16") if device == "cpu" else Machine.detect("bf16"))
+    machine = cpu("bf16") if device == "cpu" else Machine.detect("bf16")
+    learner = learner_for(tiny(), rank, objective, machine=machine, compile=compile, lanes=1 + (device == "cpu"))
+    assert learner.policy.compiled == compile
     learner.backward(rows())
     assert (learner.policy.attention == "blockwise") == (device == "cpu")
     assert_close(gradients(learner), plain_update(learner, tiny(), tmp_path, objective)[1], 0.08)
 
 
-@pytest.mark.parametrize("rank", [0, 4])
-def test_kl_is_exactly_zero_before_the_first_update(tiny, rank):
-    assert learner_for(tiny(), rank, machine=cpu("bf16"), moved=False).backward(rows()).kl == 0
+@pytest.mark.parametrize(("rank", "compile"), [(0, False), (4, False), (0, True)])
+def test_kl_is_zero_before_the_first_update(tiny, rank, compile):
+    learner = learner_for(tiny(), rank, machine=cpu("bf16"), moved=False, compile=compile)
+    assert learner.backward(rows()).kl <= (1e-12 if compile else 0)
 
 
 def test_dropout_is_off(tmp_path):
@@ -139,7 +185,7 @@ def test_dropout_is_off(tmp_path):
 def test_the_logits_held_at_once_do_not_grow_with_the_batch(tiny, monkeypatch):
     """Pitfall 21: every vocabulary-sized tensor, in either pass, belongs to one chunk, and none is saved for later."""
     learner, sizes, saved = learner_for(tiny("qwen2")), [], []
-    learner.head.chunk_logits = 10 * 320
+    learner.passes.head.chunk_logits = 10 * 320
     logits = head.Head.logits
     monkeypatch.setattr(head.Head, "logits", lambda *args: (sizes.append(len(c[2])) or c for c in logits(*args)))
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
@@ -206,14 +252,14 @@ def test_running_out_of_memory_redoes_the_step_in_smaller_passes(tiny, monkeypat
     whole, squeezed = learner_for(tiny()), learner_for(tiny(), micro_batch=1024)
     forward = squeezed.policy.forward
 
-    def limited(tree, recompute):
+    def limited(tree, recompute=False, trunk=None):
         if len(tree) > 200 and not recompute:
             raise torch.OutOfMemoryError
-        return forward(tree, recompute)
+        return forward(tree, recompute, trunk)
 
     monkeypatch.setattr(squeezed.policy, "forward", limited)
     assert squeezed.backward(rows()).loss == pytest.approx(whole.backward(rows()).loss, abs=1e-6)
-    assert squeezed.micro_batch_tokens < 1024
+    assert squeezed.passes.micro_batch_tokens < 1024
     assert_close(gradients(squeezed), gradients(whole))
 
 

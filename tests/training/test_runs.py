@@ -4,6 +4,8 @@ import gc
 import json
 import os
 import signal
+import weakref
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -13,9 +15,10 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
+from abbel_cli.agent.memory import Memory
 from abbel_cli.runs.checkpoints import OPTIMIZER
 from abbel_cli.runs.folder import Run
-from abbel_cli.training import advantages, keeper, learner, stack
+from abbel_cli.training import advantages, keeper, passes, stack
 from abbel_cli.training.optimizer import Optimizer
 from tests.support.models import CHAT_TEMPLATE, plain_logprobs, stock
 
@@ -92,7 +95,7 @@ def test_a_kill_while_saving_leaves_only_whole_checkpoints(abbel, toy_recipe, mo
     with monkeypatch.context() as patch:
         save = Optimizer.save
         patch.setattr(Optimizer, "save", lambda self, path: 1 / ("step_4" not in str(path)) and save(self, path))
-        patch.setattr("abbel_cli.files._delete", lambda path: None)  # A killed process cleans nothing up.
+        patch.setattr("abbel_cli.files.discard", lambda path: None)  # A killed process cleans nothing up.
         with pytest.raises(ZeroDivisionError):
             abbel(*train, "--out", "killed")
     assert Path("killed/checkpoints/.step_4.partial/model.safetensors").exists()
@@ -106,7 +109,14 @@ def test_a_kill_while_saving_leaves_only_whole_checkpoints(abbel, toy_recipe, mo
 
 
 @pytest.mark.parametrize(
-    ("where", "number"), [("rollout", signal.SIGINT), ("update", signal.SIGTERM), ("log", signal.SIGINT)]
+    ("where", "number"),
+    [
+        ("episode", signal.SIGTERM),
+        ("finalizer", signal.SIGTERM),
+        ("rollout", signal.SIGINT),
+        ("update", signal.SIGTERM),
+        ("log", signal.SIGINT),
+    ],
 )
 def test_an_interruption_saves_the_finished_steps(abbel, toy_recipe, monkeypatch, caplog, where, number):
     train = ["train", toy_recipe, "--steps", 4]
@@ -114,15 +124,18 @@ def test_an_interruption_saves_the_finished_steps(abbel, toy_recipe, monkeypatch
     from abbel_cli.engines.embedded.backend import EmbeddedBackend
 
     owner, name = {
+        "episode": (Memory, "record"),
+        "finalizer": (Memory, "record"),
         "rollout": (EmbeddedBackend, "step"),
-        "update": (learner.Learner, "_micro_batch"),
+        "update": (passes.Passes, "_loss"),
         "log": (Run, "log_step"),
     }[where]
     original, due = getattr(owner, name), [number]
 
     def interrupted(*args):
         if due and len(metrics("stopped")) == 2 - (where == "log"):
-            os.kill(os.getpid(), due.pop())
+            kill = partial(os.kill, os.getpid(), due.pop())
+            weakref.finalize(set(), kill) if where == "finalizer" else kill()
         return original(*args)
 
     monkeypatch.setattr(owner, name, interrupted)

@@ -6,13 +6,13 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from abbel_cli.engines.embedded.linear import Adapter, Routing, ServingLinear
+from abbel_cli.engines.embedded.linear import Adapter, Linears, ServingLinear
 from abbel_cli.engines.embedded.runners import BatchedRunner, PlainRunner
 from abbel_cli.engines.embedded.sequence import Sequence
 from abbel_cli.engines.sampler import Completion, Request
 from abbel_cli.errors import UserError
 from abbel_cli.models.adapters import read_adapter
-from abbel_cli.models.attention import is_packable
+from abbel_cli.models.layers import is_packable
 from abbel_cli.models.machine import Machine
 from abbel_cli.models.source import ModelSource
 
@@ -20,16 +20,15 @@ MAX_SEQUENCES = 128
 
 
 class EmbeddedBackend:
-    def __init__(self, source: ModelSource, machine: Machine, cache_tokens: int = 2**16) -> None:
+    def __init__(self, source: ModelSource, machine: Machine, cache_tokens: int = 2**16, compile: bool = False) -> None:
         self.machine, self.context, self.cache_tokens = machine, source.context, cache_tokens
         self.model = source.load(machine.dtype, machine.device).requires_grad_(False)
-        routing = Routing()
         modules = self.model.named_modules()
-        self._linears = {n: ServingLinear(n, layer, routing) for n, layer in modules if type(layer) is nn.Linear}
+        self._linears = Linears({name: ServingLinear(layer) for name, layer in modules if type(layer) is nn.Linear})
         self._runner = (
-            BatchedRunner(self.model, routing, cache_tokens)
+            BatchedRunner(self.model, self._linears, cache_tokens, compile and machine.device.type == "cpu")
             if is_packable(source.config)
-            else PlainRunner(self.model, routing)
+            else PlainRunner(self.model, self._linears)
         )
         self._adapters: dict[str, Adapter] = {}
         self._sequences: dict[int, Sequence] = {}

@@ -1,10 +1,21 @@
 """Linear layers for serving: frozen, laid out for the CPU's kernels, and with a LoRA adapter chosen per token."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+# Under its own name, the compiler takes oneDNN's operator only for weights that never change.
+torch.library.define("abbel::packed_linear", "(Tensor input, Tensor packed, Tensor? bias) -> Tensor")
+torch.library.impl(
+    "abbel::packed_linear",
+    "default",
+    lambda *args: torch.ops.mkldnn._linear_pointwise.default(*args, "none", [], ""),
+)
+torch.library.register_fake(
+    "abbel::packed_linear", lambda input, packed, bias: input.new_empty(*input.shape[:-1], packed.shape[0])
+)
 
 
 @dataclass(eq=False)
@@ -14,18 +25,12 @@ class Adapter:
     matrices: dict[str, tuple[Tensor, Tensor]]
 
 
-@dataclass
-class Routing:
-    """The adapters of the pass under way, each with its tokens; None stands for all of them."""
-
-    active: list[tuple[Adapter, Tensor | None]] = field(default_factory=list)
-
-
 class ServingLinear:
     """Takes over a layer's `forward`, and leaves the module as it is."""
 
-    def __init__(self, name: str, layer: nn.Linear, routing: Routing) -> None:
-        self.name, self.layer, self.routing = name, layer, routing
+    def __init__(self, layer: nn.Linear) -> None:
+        self.layer = layer
+        self.adapters: list[tuple[Tensor, Tensor, Tensor | None]] = []
         self.refresh()
         layer.forward = self.forward  # type: ignore[method-assign]
 
@@ -41,12 +46,19 @@ class ServingLinear:
         if self.packed is None:
             output = F.linear(input, self.layer.weight, self.bias)
         else:
-            output = torch.ops.mkldnn._linear_pointwise.default(input, self.packed, self.bias, "none", [], "")
-        for adapter, tokens in self.routing.active:
-            if matrices := adapter.matrices.get(self.name):
-                down, up = matrices
-                if tokens is None:
-                    output += F.linear(F.linear(input, down), up)
-                else:
-                    output.index_add_(-2, tokens, F.linear(F.linear(input.index_select(-2, tokens), down), up))
+            output = torch.ops.abbel.packed_linear.default(input, self.packed, self.bias)
+        for down, up, tokens in self.adapters:
+            if tokens is None:
+                output += F.linear(F.linear(input, down), up)
+            else:
+                output.index_add_(-2, tokens, F.linear(F.linear(input.index_select(-2, tokens), down), up))
         return output
+
+
+class Linears(dict[str, ServingLinear]):
+    """A model's linear layers, by name."""
+
+    def route(self, active: list[tuple[Adapter, Tensor | None]]) -> None:
+        """Set the adapters of the next pass, each with its tokens; None stands for all of them."""
+        for name, linear in self.items():
+            linear.adapters = [(*one.matrices[name], tokens) for one, tokens in active if name in one.matrices]

@@ -3,13 +3,17 @@
 from collections import defaultdict
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
-from abbel_cli.engines.embedded.linear import Adapter, Routing
+from abbel_cli.engines.embedded.decoding import decode
+from abbel_cli.engines.embedded.linear import Adapter, Linears
 from abbel_cli.engines.embedded.pages import PagedLayout, PagePool, pages_for
 from abbel_cli.engines.embedded.prefixes import PrefixStore
 from abbel_cli.engines.embedded.sequence import Sequence, advance
-from abbel_cli.models.attention import hidden_states, use_layouts
+from abbel_cli.engines.sampler import Request
+from abbel_cli.models.compiling import compiling_fault
+from abbel_cli.models.layers import hidden_states, use_layouts
 from abbel_cli.models.tokens import common_prefix
 
 _PROMPT_TOKENS_PER_STEP = {"cpu": 768, "mps": 2048, "cuda": 4096}
@@ -20,14 +24,14 @@ _WORTH_WAITING = 8
 class PlainRunner:
     """Each sequence goes through the stock model with a cache of its own. Right for any architecture."""
 
-    def __init__(self, model: PreTrainedModel, routing: Routing) -> None:
-        self.model, self.routing = model, routing
+    def __init__(self, model: PreTrainedModel, linears: Linears) -> None:
+        self.model, self.linears = model, linears
 
     def step(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
             new = sequence.tokens[sequence.computed :]
             ids = sequence.tokens if sequence.cache is None else new
-            self.routing.active = [(sequence.adapter, None)] if sequence.adapter else []
+            self.linears.route([(sequence.adapter, None)] if sequence.adapter else [])
             reads = sequence.reads(len(new))
             inputs = torch.tensor([ids], device=self.model.device)
             output = self.model(input_ids=inputs, use_cache=True, logits_to_keep=reads, **(sequence.cache or {}))
@@ -45,34 +49,60 @@ class PlainRunner:
 class BatchedRunner:
     """New prompts and running replies share each pass, and a prompt starts from the longest prefix seen before."""
 
-    def __init__(self, model: PreTrainedModel, routing: Routing, cache_tokens: int) -> None:
+    def __init__(self, model: PreTrainedModel, linears: Linears, cache_tokens: int, compile: bool) -> None:
         use_layouts(model)
-        self.model, self.routing = model, routing
+        self.model, self.linears = model, linears
         self.pool, self.prefixes = PagePool(model), PrefixStore(pages_for(cache_tokens // 2))
+        self.compiled = compile and not compiling_fault(self._trial_results)
+
+    @torch.no_grad()
+    def _trial_results(self, compile: bool) -> list[Tensor]:
+        """The first layer's states of some made-up prompts, and of one more token of each."""
+        body, layers = self.model.model, self.model.model.layers
+        body.layers = layers[:1]  # Through many, rounding would grow past what a mistake might be.
+        sequences = [
+            Sequence(0, Request([n % 200 for n in range(size, 20 + 10 * size)], 1), None) for size in range(12)
+        ]
+        try:
+            prompts = self._states([(sequence, len(sequence.tokens) - 1) for sequence in sequences], compile)
+            for sequence in sequences:
+                sequence.computed = len(sequence.tokens) - 1
+            return [prompts, self._states([(sequence, 1) for sequence in sequences], compile)]
+        finally:
+            body.layers = layers
+            for sequence in sequences:
+                self.pool.release(sequence)
 
     def step(self, sequences: list[Sequence]) -> None:
-        batch = self._schedule(sequences)
-        ids, positions, reads = list[int](), list[int](), list[int]()
-        adapted: dict[Adapter | None, list[int]] = defaultdict(list)
+        batch, reads, size = self._schedule(sequences), list[int](), 0
         for sequence, count in batch:
-            self.pool.cover(sequence, sequence.computed + count)
-            adapted[sequence.adapter] += range(len(ids), len(ids) + count)
-            ids += sequence.tokens[sequence.computed : sequence.computed + count]
-            positions += range(sequence.computed, sequence.computed + count)
-            reads += range(len(ids) - sequence.reads(count), len(ids))
-        device = self.model.device
-        self.routing.active = [
-            (adapter, torch.tensor(rows, device=device) if len(adapted) > 1 else None)
-            for adapter, rows in adapted.items()
-            if adapter
-        ]
-        ids_N, positions_N = torch.tensor([ids, positions], device=device)
-        hidden = hidden_states(self.model, ids_N, positions_N, PagedLayout(self.pool, batch))
+            size += count
+            reads += range(size - sequence.reads(count), size)
+        hidden = self._states(batch, self.compiled)
         advance(batch, self.model.lm_head(hidden[reads]) if reads else hidden[:0])
         for sequence, count in batch:
             prompt_done = count > 1 and sequence.computed == len(sequence.request.prompt)
             if (prompt_done or sequence.done) and not sequence.stale:
                 self.prefixes.add(sequence.adapter, sequence.tokens[: sequence.computed], self.pool.copy_out(sequence))
+
+    def _states(self, batch: list[tuple[Sequence, int]], compile: bool) -> Tensor:
+        """The last layer's states of the batch's new tokens."""
+        adapted, size = defaultdict[Adapter | None, list[int]](list), 0
+        for sequence, count in batch:
+            self.pool.cover(sequence, sequence.computed + count)
+            adapted[sequence.adapter] += range(size, size := size + count)
+        device, mixed = self.model.device, len(adapted) > 1
+        self.linears.route(
+            [(one, torch.tensor(rows, device=device) if mixed else None) for one, rows in adapted.items() if one]
+        )
+        compile = compile and not mixed  # Each mix of adapters would be a graph of its own.
+        singles = [sequence for sequence, count in batch if count == 1 and compile]
+        states = [decode(self.model, self.pool.store, singles)] if singles else []
+        if rest := batch[len(singles) :]:
+            new = [(s.tokens[place], place) for s, count in rest for place in range(s.computed, s.computed + count)]
+            ids_N, positions_N = torch.tensor(list(zip(*new)), device=device)
+            states.append(hidden_states(self.model, ids_N, positions_N, PagedLayout(self.pool, rest), compile))
+        return torch.cat(states)
 
     def _schedule(self, sequences: list[Sequence]) -> list[tuple[Sequence, int]]:
         """The sequences of this pass, each with how many tokens it computes."""

@@ -1,0 +1,48 @@
+"""torch.compile, as abbel uses it: one graph for every batch, rounding where the uncompiled model rounds."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abbel_cli.errors import first_line
+
+# Without the emulation, the reference pass and the training pass would round apart, and show a KL that is not there.
+_OPTIONS = {"emulate_precision_casts": True, "size_asserts": False, "pattern_matcher": False}
+_MOST_GRAPHS = 256
+
+
+@cache
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Between calls, a tensor argument may change its first dimension, and one of indices any dimension."""
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_GRAPHS)
+    graph = torch.compile(function, fullgraph=True, options=_OPTIONS)  # type: ignore[arg-type]
+
+    def run(*args: Any) -> Any:
+        for tensor in args:
+            if isinstance(tensor, Tensor):
+                for dimension in range(1 if tensor.is_floating_point() else tensor.dim()):
+                    torch._dynamo.maybe_mark_dynamic(tensor, dimension)
+        return graph(*args)
+
+    return run
+
+
+def compiling_fault(results: Callable[[bool], list[Tensor]]) -> str | None:
+    """Why compiled code cannot be used here, or None if `results(True)` is seen to match `results(False)`.
+
+    Call it before any real work. The compiler tunes to the first sizes that it sees, which must not vary by run.
+    """
+    expected = results(False)
+    try:
+        found = results(True)
+    except Exception as error:  # Such as a machine without a C++ compiler.
+        return first_line(error)
+    return None if agree(found, expected) else "the compiled code gave other results"
+
+
+def agree(found: list[Tensor], expected: list[Tensor]) -> bool:
+    """Within the rounding of bf16."""
+    return all((got.float() - want.float()).norm() <= 0.03 * want.float().norm() for got, want in zip(found, expected))

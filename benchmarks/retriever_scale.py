@@ -70,6 +70,10 @@ def measure(corpus: Path, index: Path, encoder: str | None) -> dict[str, float]:
     with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
         figures = fresh.submit(build, corpus, index, encoder).result()
     figures["index_mb"] = sum(file.stat().st_size for file in index.iterdir()) / 1e6
+    for file in [corpus, *index.iterdir()]:  # As after a restart, none of it is in the page cache.
+        with file.open("rb") as opened:
+            os.fsync(opened.fileno())
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     port, start = free_port(), time.perf_counter()
     url, flags = f"http://127.0.0.1:{port}", ["--corpus", corpus, "--index", index, "--port", port]
     with running(sys.executable, "-m", "abbel_cli", "serve-retriever", *flags) as server:

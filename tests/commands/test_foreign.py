@@ -73,7 +73,7 @@ def test_code_and_pickles_in_a_checkpoint(abbel, run):
     assert abbel("eval", "demo", "--model", "copy").refused("model.safetensors")
 
 
-@pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation_internal", "experts_implementation"])
+@pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation", "experts_implementation"])
 def test_a_kernel_that_a_checkpoint_names(abbel, run, monkeypatch, key):
     fetched = []
     monkeypatch.setattr("transformers.integrations.hub_kernels.get_kernel", lambda *args, **_: fetched.append(args))

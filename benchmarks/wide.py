@@ -1,0 +1,148 @@
+"""Each command on a small job and on a much larger one. The last line printed is JSON.
+
+The model is a tiny one, so that abbel's own costs show, and not the model's. `work` counts the job: tokens of all
+calls for training, and otherwise episodes, steps, calls or questions.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import chdir
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import perf_counter
+from typing import Annotated
+
+import typer
+
+from abbel_cli.runs.folder import Run
+from benchmarks.report import write_evaluation
+from tests.support.qa import write_questions
+
+Figures = dict[str, float]
+CALLS_PER_EPISODE = 22
+ROOT = Path(__file__).resolve().parents[1]
+WRITE_MODEL = "from tests.support.models import write_model; write_model('./tiny', max_position_embeddings=32768)"
+LOCK = ["demo", "--model", "warm/checkpoints/step_0", "--warm-start-steps", 0, "--kl-coef", 0.01]
+
+
+def timed(*args: object) -> Figures:
+    began = perf_counter()
+    process = subprocess.Popen([sys.executable, *map(str, args)], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+    said = process.stderr.read().decode()
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(said)
+    return {"seconds": perf_counter() - began, "peak_mb": usage.ru_maxrss / 1e3}
+
+
+def abbel(*args: object) -> Figures:
+    return timed("-m", "abbel_cli", *args)
+
+
+def one_step(name: str, *args: object) -> Figures:
+    figures = abbel("train", *args, "--steps", 1, "--out", name)
+    (line,) = Run(Path(name)).metrics()
+    return {**figures, "step_s": line["step_s"], "work": line["batch_tokens"]}
+
+
+def full_context(turns: int) -> Figures:
+    lock = ["--vocab", "0123456789", "--length", 8, "--max-attempts", turns, "--tasks-per-step", 4]
+    return one_step(f"full-{turns}", *LOCK, *lock, "--mode", "full", "--grader", "none")
+
+
+def qa(objectives: int) -> Figures:
+    flags = ["--data", write_questions(Path("qa.jsonl"), 2000), "--objectives", objectives, "--tasks-per-step", 4]
+    model = ["--model", "tiny", "--warm-start-steps", 2, "--max-reply-tokens", 16, "--max-prompt-tokens", 8192]
+    return one_step(f"qa-{objectives}", "qa", *flags, *model)
+
+
+def graded(tasks: int) -> Figures:
+    return one_step(f"graded-{tasks}", *LOCK, "--tasks-per-step", tasks, "--grader", "reconstruction")
+
+
+def api_train(tasks: int) -> Figures:
+    settings = f"model={LOCK[2]!r}, warm_start_steps=0, steps=1, tasks_per_step={tasks}, out='api-{tasks}'"
+    return {**timed("-c", f"import abbel_cli; abbel_cli.train('demo', {settings})"), "work": tasks}
+
+
+def saving(steps: int) -> Figures:
+    flags = ["--tasks-per-step", 1, "--save-every", 1, "--steps", steps]
+    return {**abbel("train", *LOCK, *flags, "--out", f"saved-{steps}"), "work": steps}
+
+
+def resume(steps: int) -> Figures:
+    return {**abbel("train", f"saved-{steps}", "--steps", steps + 1, "--out", f"saved-{steps}"), "work": steps}
+
+
+def sweep(episodes: int) -> Figures:
+    flags = ["--steps", "0,1,2", "--episodes", episodes, "--out", f"sweep-{episodes}"]
+    return {**abbel("eval", "--ckpts", "warm", *flags), "work": episodes}
+
+
+def api_evaluate(episodes: int) -> Figures:
+    call = f"abbel_cli.evaluate(ckpts='warm', steps=[0, 1, 2], episodes={episodes}, out='evaluated-{episodes}')"
+    return {**timed("-c", f"import abbel_cli; {call}"), "work": episodes}
+
+
+def report(calls: int) -> Figures:
+    write_evaluation(folder := Path(f"calls-{calls}"), calls // CALLS_PER_EPISODE)
+    figures = abbel("report", folder)
+    (folder / "episodes.jsonl").unlink()
+    return {**figures, "work": calls}
+
+
+def prepare(questions: int) -> Figures:
+    source = write_questions(Path(f"questions-{questions}.jsonl"), questions)
+    return {**abbel("prepare-data", "qa", "--from", source, "--out", f"data-{questions}"), "work": questions}
+
+
+def env_check(tasks: int) -> Figures:
+    return {**abbel("env", "check", "combolock", "--check-tasks", tasks), "work": tasks}
+
+
+JOBS: dict[Callable[[int], Figures], tuple[int, int]] = {
+    full_context: (12, 120),
+    qa: (2, 16),
+    graded: (16, 160),
+    api_train: (16, 160),
+    saving: (14, 140),
+    resume: (14, 140),
+    sweep: (102, 1024),
+    api_evaluate: (102, 1024),
+    report: (100_000, 1_000_000),
+    prepare: (50_000, 500_000),
+    env_check: (8, 80),
+}
+
+
+def main(only: Annotated[list[str] | None, typer.Option(help="Jobs to time; by default all.")] = None) -> None:
+    results: dict[str, object] = {}
+    with TemporaryDirectory() as scratch, chdir(scratch):
+        os.environ["XDG_CACHE_HOME"] = scratch
+        # Not in this process, whose size every child's peak would start from.
+        timed("-c", f"import sys; sys.path.append({str(ROOT)!r}); {WRITE_MODEL}")
+        warm = ["--warm-start-steps", 60, "--warm-start-lr", 0.02, "--steps", 2, "--save-every", 1]
+        abbel("train", "demo", "--model", "tiny", *warm, "--out", "warm")
+        for job, sizes in JOBS.items():
+            if job.__name__ in (only or [job.__name__]):
+                results[job.__name__] = {size: job(size) for size in sizes}
+                print(job.__name__, json.dumps(results[job.__name__]), file=sys.stderr, flush=True)
+        for args in (["play", "warm"], ["export", "warm", "--out", "plain"], ["doctor"], ["env", "list"]):
+            results[args[0]] = abbel(*args)
+    for usage in ("--help", "train combolock --help", "train qa --help", "frontier-eval --help", "train combolock --x"):
+        command = [sys.executable, "-m", "abbel_cli", *usage.split()]
+        results[usage] = sorted(_seconds(command) for _ in range(5))[2]
+    print(json.dumps(results))
+
+
+def _seconds(command: list[str]) -> float:
+    began = perf_counter()
+    subprocess.run(command, capture_output=True)
+    return perf_counter() - began
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -30,9 +30,9 @@ _IDS, _END = 256, "<end>"
 ROWS_PER_PASS = {"cpu": 4, "mps": 8, "cuda": 32}
 
 
-def digit_tokenizer() -> PreTrainedTokenizerFast:
+def digit_tokenizer(end: int) -> PreTrainedTokenizerFast:
     """It makes each number one token, so both trainers see the same ids, whatever the model."""
-    core = Tokenizer(WordLevel({str(n): n for n in range(_IDS)}, unk_token="1"))
+    core = Tokenizer(WordLevel({_END if n == end else str(n): n for n in range(max(_IDS, end + 1))}, unk_token=_END))
     core.pre_tokenizer = WhitespaceSplit()
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token=_END, pad_token=_END, padding_side="left")
 
@@ -57,7 +57,7 @@ def trl_step(
     from trl import GRPOConfig, GRPOTrainer
 
     source, machine, steps = budget.source, budget.machine, [step for step in (warm_up, work) if step]
-    tokenizer, marks = digit_tokenizer(), []
+    tokenizer, marks = digit_tokenizer(source.config.eos_token_id or 0), []
     prompts = [" ".join(map(str, e.calls[0].prompt)) for step in steps for e in step[::GROUP]]
 
     class Clock(TrainerCallback):

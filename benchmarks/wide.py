@@ -25,7 +25,7 @@ Figures = dict[str, float]
 CALLS_PER_EPISODE = 22
 ROOT = Path(__file__).resolve().parents[1]
 WRITE_MODEL = "from tests.support.models import write_model; write_model('./tiny', max_position_embeddings=32768)"
-LOCK = ["demo", "--model", "warm/checkpoints/step_0", "--warm-start-steps", 0, "--kl-coef", 0.01]
+LOCK = ["demo", "--model", "warm/checkpoints/step_0", "--warm-start-steps", 0, "--parser-model", "none"]
 
 
 def timed(*args: object) -> Figures:
@@ -50,7 +50,7 @@ def one_step(name: str, *args: object) -> Figures:
 
 def full_context(turns: int) -> Figures:
     lock = ["--vocab", "0123456789", "--length", 8, "--max-attempts", turns, "--tasks-per-step", 4]
-    return one_step(f"full-{turns}", *LOCK, *lock, "--mode", "full", "--grader", "none")
+    return one_step(f"full-{turns}", *LOCK, *lock, "--mode", "full", "--grader", "none", "--kl-coef", 0.01)
 
 
 def qa(objectives: int) -> Figures:
@@ -64,7 +64,7 @@ def graded(tasks: int) -> Figures:
 
 
 def api_train(tasks: int) -> Figures:
-    settings = f"model={LOCK[2]!r}, warm_start_steps=0, steps=1, tasks_per_step={tasks}, out='api-{tasks}'"
+    settings = f"model={LOCK[2]!r}, warm_start_steps=0, grader=None, steps=1, tasks_per_step={tasks}"
     return {**timed("-c", f"import abbel_cli; abbel_cli.train('demo', {settings})"), "work": tasks}
 
 

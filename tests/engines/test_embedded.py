@@ -119,6 +119,17 @@ def test_the_instructions_are_computed_once(tiny):
     assert sum(computed) == 100 + 8 * 10
 
 
+def test_conversations_that_nearly_fill_the_cache_are_not_computed_again(tiny):
+    """Each reply is spelled anew in the next prompt, as it is where a tokenizer merges what was sampled apart."""
+    sampler, computed = sampler_for(tiny(), cache_tokens=4 * 1200), []
+    sampler.backend.model.model.embed_tokens.register_forward_hook(lambda _, ids, __: computed.append(ids[0].numel()))
+    for turn in range(1, 11):
+        requests = [Request([n] * (100 * turn - 10) + [9] * 10, 3) for n in range(4)]
+        results = complete(sampler, requests)
+    assert sum(computed) == 4 * (100 + 9 * 110 + 10 * 2)
+    assert_plain(tiny(), requests, results)
+
+
 @pytest.mark.parametrize("architecture", ["llama", "windowed"])
 @pytest.mark.parametrize("check", engine_checks.ALL)
 def test_what_every_local_engine_must_do(tiny, tmp_path, architecture, check):

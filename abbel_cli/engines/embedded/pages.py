@@ -44,13 +44,16 @@ class PagePool:
         sequence.pages = []
 
     def copy_out(self, sequence: Sequence) -> list[Tensor]:
-        return [self.store[:, :, page].clone() for page in sequence.pages]
+        """Full pages never change, so a copy that exists already is shared."""
+        pages = sequence.copies + [self.store[:, :, page].clone() for page in sequence.pages[len(sequence.copies) :]]
+        sequence.copies = pages[: sequence.computed // PAGE]
+        return pages
 
     def copy_in(self, sequence: Sequence, pages: list[Tensor], tokens: int) -> None:
         self.cover(sequence, tokens)
         for page, content in zip(sequence.pages, pages):
             self.store[:, :, page] = content
-        sequence.computed = tokens
+        sequence.computed, sequence.copies = tokens, pages[: tokens // PAGE]
 
 
 class PagedLayout:

@@ -1,7 +1,7 @@
 """Keys and values of earlier sequences, found again by the longest prefix that a new prompt shares with one."""
 
 from bisect import bisect_left, insort
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 
 from torch import Tensor
 
@@ -10,10 +10,10 @@ from abbel_cli.models.tokens import common_prefix
 
 
 class PrefixStore:
-    """Holds at most `capacity` pages, and forgets the least recently used sequence first."""
+    """Holds at most `capacity` distinct pages, and forgets the least recently used sequence first."""
 
     def __init__(self, capacity: int) -> None:
-        self.capacity, self._held = capacity, 0
+        self.capacity, self._users = capacity, Counter[int]()
         self._sorted: dict[Adapter | None, list[tuple[int, ...]]] = {}
         self._pages: OrderedDict[tuple[Adapter | None, tuple[int, ...]], list[Tensor]] = OrderedDict()
 
@@ -38,16 +38,19 @@ class PrefixStore:
             self._forget(adapter, known[place - 1])
         insort(known, new)
         self._pages[adapter, new] = pages
-        self._held += len(pages)
-        while self._held > self.capacity:
+        self._users.update(map(id, pages))
+        while len(self._users) > self.capacity:
             self._forget(*next(iter(self._pages)))
 
     def clear(self) -> None:
-        self._held = 0
+        self._users.clear()
         self._sorted.clear()
         self._pages.clear()
 
     def _forget(self, adapter: Adapter | None, tokens: tuple[int, ...]) -> None:
         known = self._sorted[adapter]
         del known[bisect_left(known, tokens)]
-        self._held -= len(self._pages.pop((adapter, tokens)))
+        for page in map(id, self._pages.pop((adapter, tokens))):
+            self._users[page] -= 1
+            if not self._users[page]:
+                del self._users[page]

@@ -52,7 +52,7 @@ class BatchedRunner:
     def __init__(self, model: PreTrainedModel, linears: Linears, cache_tokens: int, compile: bool) -> None:
         use_layouts(model)
         self.model, self.linears = model, linears
-        self.pool, self.prefixes = PagePool(model), PrefixStore(pages_for(cache_tokens // 2))
+        self.pool, self.prefixes = PagePool(model), PrefixStore(pages_for(cache_tokens))
         self.compiled = compile and not compiling_fault(self._trial_results)
 
     @torch.no_grad()

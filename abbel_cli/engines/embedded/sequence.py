@@ -22,6 +22,8 @@ class Sequence:
     result: Completion = field(default_factory=Completion)
     done: bool = False
     pages: list[int] = field(default_factory=list)
+    copies: list[Tensor] = field(default_factory=list)
+    """Of its first, full pages, as the store of prefixes holds them."""
     stale: bool = False
     """The weights changed under it, so no other request may reuse its cache."""
     cache: Any = None

@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 GPU := $(shell nvidia-smi -L 2>/dev/null | head -1)
 
 .PHONY: setup test lint test-gpu soak demo compare study paper

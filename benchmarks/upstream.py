@@ -49,7 +49,8 @@ class Upstream:
         self.adapter: str | None = None
         self._versions = count()
 
-    async def step(self, work: Sequence[PlannedEpisode]) -> dict[str, float]:
+    async def step(self, work: Sequence[PlannedEpisode], rows_trained: int | None = None) -> dict[str, float]:
+        """A warm-up needs only a few of the longest rows trained, since no pass holds more than two."""
         watch, rows, rng = Stopwatch(self.machine), [], random.Random(0)
         for turn in range(max(len(episode.calls) for episode in work)):
             live = [episode for episode in work if turn < len(episode.calls)]
@@ -70,7 +71,8 @@ class Upstream:
                 self.sampler.backend.sleep()
             rows += [Row(tokens, episode.advantage) for tokens, episode in zip(replies, live)]
         with watch.timing("update"):
-            self.update(rows + rng.choices(rows, k=-len(rows) % BATCH_MULTIPLE))
+            rows += rng.choices(rows, k=-len(rows) % BATCH_MULTIPLE)
+            self.update(sorted(rows, key=lambda row: -len(row.inputs))[:rows_trained] if rows_trained else rows)
         return watch.result()
 
     def _sync(self) -> None:

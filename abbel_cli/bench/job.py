@@ -48,8 +48,8 @@ class Rig:
         return lock_step(self.options.seed + step, self.budget.source.config.get_text_config().vocab_size, *self.size)
 
     def warm_up(self) -> list[PlannedEpisode]:
-        """A small step that is not timed, so that kernels are compiled and the optimizer's state exists."""
-        return lock_step(-1, self.budget.source.config.get_text_config().vocab_size, min(self.size[0], 6), 1)
+        """A small step that is not timed, so that kernels are compiled and memory has grown to its full size."""
+        return lock_step(-1, self.budget.source.config.get_text_config().vocab_size, min(self.size[0], 16), 1)
 
     def describe(self) -> dict[str, Any]:
         machine = self.budget.machine

@@ -6,8 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abbel_cli.models.compiling import compiled
+from abbel_cli.models.compiling import compiled, compiling_fault
+from abbel_cli.models.machine import Machine
 from abbel_cli.training.packing import Targets
+
+_TRIAL_ROWS = 256
 
 LossOf = Callable[[slice, Tensor, Tensor], Tensor]
 """The summed loss of a slice of the targets, given their log-probabilities and entropies."""
@@ -91,9 +94,24 @@ class _ChunkedLoss(torch.autograd.Function):
 
 
 class Head:
-    def __init__(self, temperature: float, chunk_logits: int, compile: bool = False) -> None:
-        self.temperature, self.chunk_logits = temperature, chunk_logits * (2 if compile else 1)
-        self.stats = compiled(_fused_stats) if compile else _TokenStats.apply
+    def __init__(self, temperature: float, chunk_logits: int) -> None:
+        self.temperature, self.chunk_logits = temperature, chunk_logits
+        self.stats: Callable[..., Any] = _TokenStats.apply
+
+    def compile(self, vocabulary: int, machine: Machine) -> None:
+        """Use compiled code if it is seen to be right. It needs half the memory, so chunks grow."""
+        logits = 4 * torch.randn(_TRIAL_ROWS, vocabulary, generator=torch.Generator().manual_seed(0))
+        read = torch.arange(_TRIAL_ROWS + 1, device=machine.device).clamp(min=1) - 1
+
+        def results(compile: bool) -> list[Tensor]:
+            leaf = logits.to(machine.device, machine.dtype).requires_grad_()
+            logprob, entropy = (compiled(_fused_stats) if compile else self.stats)(
+                leaf, read, read % 7, self.temperature
+            )
+            return [logprob, entropy, *torch.autograd.grad((logprob + entropy).sum(), leaf)]
+
+        if not compiling_fault(results):
+            self.stats, self.chunk_logits = compiled(_fused_stats), 2 * self.chunk_logits
 
     def logits(self, input: Tensor, weight: Tensor | None, targets: Targets) -> Iterator[tuple[slice, slice, Tensor]]:
         vocabulary = input.shape[1] if weight is None else len(weight)

@@ -29,9 +29,10 @@ class Passes:
         """Micro-batches in flight with over `stored_tokens` have their activations recomputed in the backward pass."""
         self.policy, self.objective, self.device = policy, objective, policy.machine.device
         self.micro_batch_tokens, self.stored_tokens, self.lanes = micro_batch_tokens, stored_tokens, lanes
-        self.head = Head(objective.temperature, HEAD_LOGITS[self.device.type], policy.compiled)
+        self.head = Head(objective.temperature, HEAD_LOGITS[self.device.type])
         if policy.compiled:  # Every graph is made now, on the same sizes in every run.
             with cores_of_one(lanes):
+                self.head.compile(policy.source.config.vocab_size, policy.machine)
                 self._add([(next(pack([_REHEARSAL], 0, self.device)), 0.0)], [], 1)
 
     def add_gradient(self, rows: Sequence[Row], weight: float) -> list[float]:

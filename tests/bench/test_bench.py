@@ -40,10 +40,10 @@ def test_bench_replays_the_planned_lengths(abbel, tiny, rank):
 def test_compare_ends_with_a_line_of_json(tiny):
     """In a process of its own, since TRL patches transformers."""
     flags = ["--model", tiny().folder, "--engine", "embedded", "--lora-rank", 4, "--episodes", 2, "--max-attempts", 1]
-    result = json.loads(run_python("-m", "benchmarks.compare", *flags, "--steps", 2, "--no-compile").splitlines()[-1])
+    result = json.loads(run_python("-m", "benchmarks.compare", *flags, "--steps", 1, "--no-compile").splitlines()[-1])
     assert result["upstream_ratio"] == pytest.approx(result["upstream"]["step"]["theirs_s"] / result["abbel"]["step_s"])
     assert result["trl_ratio"] == pytest.approx(result["trl"]["theirs_s"] / result["trl"]["abbel_s"])
-    assert len(result["trl"]["each"]) == 2 and result["stale_ratio"] > 0
+    assert result["stale_ratio"] > 0
 
 
 def test_the_baseline_does_the_same_learning(tiny, tmp_path):

@@ -28,14 +28,18 @@ SHARED_ENGINE = ["--engine", "vllm", "--gpus", 2, "--tensor-parallel", 2]
 CASES = [(name, rank, "fp32") for name in ("llama", "windowed") for rank in (0, 4)] + [
     ("llama", r, "bf16") for r in (0, 4)
 ]
+CASES += [("llama", 0, "fp32", "compiled")]
 # Ranks with unequal numbers of micro-batches, a rank with no rows, and no rows at all.
 BATCHES = [rows(0), rows(1)[:1], [], rows(2)]
 
 
-def updates(model, rank, precision):
+def updates(model, rank, precision, compiled=False):
     # In bf16, Adam would turn the rounding of a gradient near zero into a whole step.
     options = {"machine": cpu(precision), "lr": 1e-3 if precision == "fp32" else 0}
-    learner = learner_for(ModelSource.find(str(model)), rank, micro_batch=170, stored=160, **options)
+    learner = learner_for(
+        ModelSource.find(str(model)), rank, micro_batch=170, stored=160, compile=compiled and WORLD.size > 1, **options
+    )
+    assert bool(learner.policy.compiled) == bool(compiled and WORLD.size > 1)
     results = []
     for batch in BATCHES:
         figures = asdict(learner.backward(batch))
@@ -57,7 +61,8 @@ def on_two_ranks(tiny, tmp_path_factory):
         tmp_path_factory.mktemp("ranks") / "results.pt",
         [(str(tiny(name).folder), *rest) for name, *rest in CASES],
     )
-    run_python(*TORCHRUN, "--master-port", free_port(), "--nproc-per-node", 2, __file__, json.dumps(cases), out)
+    launch = [*TORCHRUN, "--master-port", free_port(), "--nproc-per-node", 2]
+    run_python(*launch, __file__, json.dumps(cases), out, TORCHDYNAMO_DISABLE="0")
     return dict(zip(CASES, torch.load(out)))
 
 

@@ -19,10 +19,10 @@ needs_vllm = pytest.mark.skipif(
 )
 
 
-def run_python(*args, timeout=600):
+def run_python(*args, timeout=600, **variables):
     """Returns the standard output of a Python command that must succeed."""
     done = subprocess.run(
-        [sys.executable, *map(str, args)], env=ENVIRONMENT, capture_output=True, text=True, timeout=timeout
+        [sys.executable, *map(str, args)], env=ENVIRONMENT | variables, capture_output=True, text=True, timeout=timeout
     )
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
     return done.stdout

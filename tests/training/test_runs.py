@@ -66,7 +66,9 @@ def test_the_run_folder(abbel, toy_recipe):
     assert run.info()["format"] == 1 and "torch" in run.info()["packages"] and (run.path / "code/toy_env.py").exists()
 
 
-@pytest.mark.parametrize("options", [[], ["--precision", "bf16"], ["--lora-rank", 4, "--precision", "bf16"]])
+@pytest.mark.parametrize(
+    "options", [[], ["--precision", "bf16"], ["--lora-rank", 4, "--precision", "bf16"], ["--compile"]]
+)
 def test_two_steps_then_two_more_equal_four(abbel, toy_recipe, options):
     """Pitfall 26. The KL in the metrics shows that the reference stayed the original model."""
     for out, steps in (("straight", 4), ("resumed", 2), ("resumed", 4)):

@@ -10,6 +10,7 @@ import psutil
 import torch
 
 GIB = 2**30
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 @dataclass(frozen=True)
@@ -62,14 +63,15 @@ class Machine:
         gc.collect()
         if self.has_gpu:
             torch.cuda.empty_cache()
+        elif _GLIBC:
+            _GLIBC.malloc_trim(0)
 
 
 @cache
 def _keep_freed_memory() -> None:
     """glibc hands each large freed tensor back to the kernel, so the next one pays for its page faults again."""
-    if platform.libc_ver()[0] == "glibc":
+    if _GLIBC:
         trim_threshold, mmap_threshold, arenas = -1, -3, -8
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, -1)
-        libc.mallopt(mmap_threshold, GIB)
-        libc.mallopt(arenas, 1)  # Other threads' arenas do not keep to those limits.
+        _GLIBC.mallopt(trim_threshold, -1)
+        _GLIBC.mallopt(mmap_threshold, GIB)
+        _GLIBC.mallopt(arenas, 1)  # Other threads' arenas do not keep to those limits.

@@ -42,6 +42,7 @@ class Learner:
         self.passes, self.optimizer, self.policy, self.objective = passes, optimizer, passes.policy, passes.objective
         self.updates = 0
         self._skipped = 0
+        optimizer.zero_grad()
 
     def update(self, rows: Sequence[Row]) -> Update:
         result = self.backward(rows)

@@ -30,10 +30,12 @@ class Passes:
         self.policy, self.objective, self.device = policy, objective, policy.machine.device
         self.micro_batch_tokens, self.stored_tokens, self.lanes = micro_batch_tokens, stored_tokens, lanes
         self.head = Head(objective.temperature, HEAD_LOGITS[self.device.type])
-        if policy.compiled:  # Every graph is made now, on the same sizes in every run.
+        if policy.compiled:
             with cores_of_one(lanes):
                 self.head.compile(policy.source.config.vocab_size, policy.machine)
-                self._add([(next(pack([_REHEARSAL], 0, self.device)), 0.0)], [], 1)
+                # Lanes cannot compile, so every graph is made now. A GPU may have no room while its engine is awake.
+                if not policy.machine.has_gpu:
+                    self._add([(next(pack([_REHEARSAL], 0, self.device)), 0.0)], [], 1)
 
     def add_gradient(self, rows: Sequence[Row], weight: float) -> list[float]:
         """Returns the weighted loss, and the summed KL, entropy, gap and computed tokens."""

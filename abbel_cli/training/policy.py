@@ -69,9 +69,8 @@ class Policy:
         layer = deepcopy(self.model.model.layers[0]).to(device)
         tree = chain([0] * _TRIAL_TOKENS, device)
         hidden, rotation = embed(self.model, tree.ids.to(self.model.device), tree.positions.to(self.model.device))
-        hidden, weights = torch.randn(2, *hidden.shape, generator=torch.Generator().manual_seed(0)).to(
-            device, hidden.dtype
-        )
+        noise = torch.randn(2, *hidden.shape, generator=torch.Generator().manual_seed(0))
+        hidden, weights = noise.to(device, hidden.dtype)
         leaves = [hidden.clone().requires_grad_(), *(weight for weight in layer.parameters() if weight.requires_grad)]
         output = layer(leaves[0], [x.to(device) for x in rotation], self._layout(tree), compile)
         inward, *own = torch.autograd.grad((output * weights).sum(), leaves)

@@ -2,10 +2,13 @@
 
 import re
 import string
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_composed = partial(unicodedata.normalize, "NFC")  # A file may store an accent apart from its letter.
 _ARTICLE = re.compile(r"\b(?:a|an|the)\b")
 
 
@@ -30,8 +33,9 @@ def _compared(answer: str, aliases: str | Iterable[str]) -> Iterable[tuple[list[
     An alias that normalises to nothing, such as "A" or "!!!", is compared as it is written, in any letter case:
     it can still be given, and a blank answer does not earn it.
     """
+    answer = _composed(answer)
     given = normalize(answer).split()
-    for alias in [aliases] if isinstance(aliases, str) else aliases:
+    for alias in map(_composed, [aliases] if isinstance(aliases, str) else aliases):
         if wanted := normalize(alias).split():
             yield given, wanted
         elif alias.strip():

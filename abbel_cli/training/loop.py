@@ -15,6 +15,8 @@ async def grpo(stack: Stack, rollouts: Rollouts, validation: Validation | None, 
     settings = keeper.settings
     for step in range(keeper.logged + 1, settings.steps + 1):
         began = perf_counter()
+        if not settings.staleness:  # What a validation left cached would round apart from a run that resumed here.
+            stack.sampler.backend.clear_cache()
         episodes = await rollouts.take(step)
         played = perf_counter()
 

@@ -13,6 +13,8 @@ from abbel_cli import exact_match, f1, normalize
         ("1969", ["July 1969"], 0, 2 / 3),
         ("new new york", ["Paris", "New York"], 0, 0.8),
         ("cafe", ["café"], 0, 0),
+        ("caf\u00e9", ["cafe\u0301"], 1, 1),
+        ("cafe\u0301", ["caf\u00e9"], 1, 1),
         ("", ["The", "!!!", " "], 0, 0),
         ("the", ["A"], 0, 0),
         ("a", ["A"], 1, 1),

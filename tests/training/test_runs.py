@@ -67,7 +67,8 @@ def test_the_run_folder(abbel, toy_recipe):
 
 
 @pytest.mark.parametrize(
-    "options", [[], ["--precision", "bf16"], ["--lora-rank", 4, "--precision", "bf16"], ["--compile"]]
+    "options",
+    [[], ["--precision", "bf16"], ["--lora-rank", 4, "--precision", "bf16"], ["--compile"], ["--eval-every", 1]],
 )
 def test_two_steps_then_two_more_equal_four(abbel, toy_recipe, options):
     """Pitfall 26. The KL in the metrics shows that the reference stayed the original model."""

@@ -51,12 +51,16 @@ def run_interruptibly(job: Coroutine[Any, Any, T]) -> T:
     """Wherever an interrupt lands, the job unwinds to its end, and saves what it can. A second cuts that short."""
     raised: list[KeyboardInterrupt] = []
 
+    def stop() -> None:
+        if not task.cancelling():
+            task.cancel()
+
     def interrupt(number: int, frame: FrameType | None) -> None:
         raised.append(KeyboardInterrupt())
         in_loop = frame and frame.f_globals.get("__name__", "").startswith(("asyncio", "selectors"))
-        if in_loop and len(raised) == 1:  # An exception there could lose a task for good.
-            loop.call_soon_threadsafe(task.cancel)
-        else:
+        if in_loop or asyncio.current_task(loop) is not task:  # An episode would survive it as a library's own error.
+            loop.call_soon_threadsafe(stop)
+        if not in_loop or len(raised) > 1:  # In the loop's own code, an exception could lose a task for good.
             raise raised[-1]
 
     def report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
@@ -66,7 +70,7 @@ def run_interruptibly(job: Coroutine[Any, Any, T]) -> T:
     def swallowed(failure: Any) -> None:
         """Python drops an exception that is raised in a finalizer."""
         if failure.exc_value in raised:
-            loop.call_soon_threadsafe(task.cancel)
+            loop.call_soon_threadsafe(stop)
         else:
             usual_hook(failure)
 
@@ -83,8 +87,7 @@ def run_interruptibly(job: Coroutine[Any, Any, T]) -> T:
                 except KeyboardInterrupt:  # It leaves the loop anew from each task that waited for the one that it hit.
                     if len(raised) > 1:
                         raise
-                    if not task.cancelling():
-                        task.cancel()
-        if task.cancelled():
+                    stop()
+        if raised:
             raise KeyboardInterrupt
         return task.result()

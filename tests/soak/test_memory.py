@@ -11,8 +11,8 @@ from tests.soak.processes import command
     "options", [[], ["--lora-rank", 4, "--grader", "domain", "--staleness", 1]], ids=["all", "lora"]
 )
 def test_memory_stays_flat(tiny, soak, monkeypatch, options):
-    """The CPU's kernel caches take about 200 steps to fill, so the short form makes them small."""
-    for cache in () if soak else ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    """torch's caches of CPU kernels take hundreds of steps to fill. They are made small, so that a leak shows."""
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         monkeypatch.setenv(cache, "16")
     steps = 500 if soak else 30
     flags = ["--model", tiny().folder, "--precision", "fp32", "--warm-start-steps", 30, "--warm-start-lr", 0.02]

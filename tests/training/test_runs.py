@@ -116,6 +116,7 @@ def test_a_kill_while_saving_leaves_only_whole_checkpoints(abbel, toy_recipe, mo
     [
         ("episode", signal.SIGTERM),
         ("finalizer", signal.SIGTERM),
+        ("library", signal.SIGTERM),
         ("rollout", signal.SIGINT),
         ("update", signal.SIGTERM),
         ("log", signal.SIGINT),
@@ -129,6 +130,7 @@ def test_an_interruption_saves_the_finished_steps(abbel, toy_recipe, monkeypatch
     owner, name = {
         "episode": (Memory, "record"),
         "finalizer": (Memory, "record"),
+        "library": (Memory, "record"),
         "rollout": (EmbeddedBackend, "step"),
         "update": (passes.Passes, "_loss"),
         "log": (Run, "log_step"),
@@ -138,7 +140,10 @@ def test_an_interruption_saves_the_finished_steps(abbel, toy_recipe, monkeypatch
     def interrupted(*args):
         if due and len(metrics("stopped")) == 2 - (where == "log"):
             kill = partial(os.kill, os.getpid(), due.pop())
-            weakref.finalize(set(), kill) if where == "finalizer" else kill()
+            try:
+                weakref.finalize(set(), kill) if where == "finalizer" else kill()
+            except KeyboardInterrupt if where == "library" else () as error:
+                raise ValueError("as pydantic does") from error
         return original(*args)
 
     monkeypatch.setattr(owner, name, interrupted)

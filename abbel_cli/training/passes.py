@@ -88,8 +88,8 @@ class Passes:
             if trunk:
                 self.policy.forward(chain(shared, self.device), trunk=trunk)
                 leaves += trunk.leaves()
-            for own_sums, gradients in in_order(train, zip(work, references)):
-                sums += own_sums
+            for (_, weight), (own_sums, gradients) in zip(work, in_order(train, zip(work, references))):
+                sums += own_sums if weight else 0
                 torch.autograd.backward(leaves[: len(gradients)], gradients)
             if trunk:
                 trunk.backward()

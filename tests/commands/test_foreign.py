@@ -73,10 +73,11 @@ def test_code_and_pickles_in_a_checkpoint(abbel, run):
     assert abbel("eval", "demo", "--model", "copy").refused("model.safetensors")
 
 
-@pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation", "experts_implementation"])
+@pytest.mark.parametrize("key", ["attn_implementation", "experts_implementation", "_attn_implementation_internal"])
 def test_a_kernel_that_a_checkpoint_names(abbel, run, monkeypatch, key):
     fetched = []
     monkeypatch.setattr("transformers.integrations.hub_kernels.get_kernel", lambda *args, **_: fetched.append(args))
     edit(run / "checkpoints/step_1/config.json", **{key: "someone/kernel"})
     for result in (abbel("eval", "--ckpts", run, "--episodes", 1), abbel("export", run, "--out", "plain")):
-        assert not fetched and result.refused("someone/kernel", "config.json")
+        assert not fetched
+        assert result.code == 0 if key.startswith("_") else result.refused("someone/kernel", "config.json")

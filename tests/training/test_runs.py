@@ -142,8 +142,8 @@ def test_an_interruption_saves_the_finished_steps(abbel, toy_recipe, monkeypatch
             kill = partial(os.kill, os.getpid(), due.pop())
             try:
                 weakref.finalize(set(), kill) if where == "finalizer" else kill()
-            except KeyboardInterrupt if where == "library" else () as error:
-                raise ValueError("as pydantic does") from error
+            except KeyboardInterrupt as error:
+                raise ValueError("as pydantic does") if where == "library" else error from None
         return original(*args)
 
     monkeypatch.setattr(owner, name, interrupted)

@@ -28,7 +28,8 @@ def side_by_side(lanes: int) -> Iterator[InOrder]:
         yield map
         return
     threads = ThreadPoolExecutor(lanes, "lane")
-    # Compiling in one thread would disturb the others.
+    # Reordering the compiler's graphs, or making one, in one thread would hide them from the other.
+    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
     with cores_of_one(lanes), torch.compiler.set_stance("eager_on_recompile"):
         try:
             yield threads.map

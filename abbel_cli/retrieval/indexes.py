@@ -1,6 +1,8 @@
 """From settings to an index that can be searched: found, or built, and checked against its corpus."""
 
 import json
+import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -53,6 +55,7 @@ class StoredIndex:
                 from abbel_cli.retrieval.bm25 import Bm25Index
 
                 return Bm25Index(self.path, self.corpus)
+            threading.Thread(target=_read_ahead, args=(parts,), daemon=True).start()
             encoder = self.encoder
             from abbel_cli.retrieval.dense import DenseIndex
 
@@ -76,6 +79,15 @@ class StoredIndex:
                 dense.build(corpus, draft, encoder, compression, progress)
                 manifest |= {"encoder": self.encoder_name, "compression": compression}
             (draft / MANIFEST).write_text(json.dumps(manifest, indent=2))
+
+
+def _read_ahead(parts: list[Path]) -> None:
+    """Into the page cache, while the encoder loads. A search would fault the vectors in a few pages at a time."""
+    block = bytearray(2**24)
+    for part in parts:
+        with suppress(OSError), part.open("rb", buffering=0) as file:
+            while file.readinto(block):
+                pass
 
 
 def find_or_build(settings: IndexSettings, progress: Progress) -> StoredIndex:

@@ -16,6 +16,8 @@ from abbel_cli.models.compiling import compiled
 
 PACKABLE = frozenset({"llama", "qwen2", "qwen3", "mistral", "glm", "glm4"})
 _STATIC_ROPE = frozenset({"default", "linear", "llama3", "yarn"})
+QKV, GATE_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
+"""Linear layers that read one input. An engine gives their block a function `joined`, which returns all outputs."""
 
 Rotation = tuple[Tensor, Tensor]
 
@@ -31,10 +33,8 @@ def is_packable(config: PreTrainedConfig) -> bool:
 def before_attention(layer: Any, hidden_NC: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Queries, keys and values, each [N, heads, D]."""
     attention, normed = layer.self_attn, layer.input_layernorm(hidden_NC)
-    query, key, value = (
-        project(normed).unflatten(1, (-1, attention.head_dim))
-        for project in (attention.q_proj, attention.k_proj, attention.v_proj)
-    )
+    projected = attention.joined(normed) if hasattr(attention, "joined") else [getattr(attention, n)(normed) for n in QKV]
+    query, key, value = (x.unflatten(1, (-1, attention.head_dim)) for x in projected)
     if hasattr(attention, "q_norm"):
         query, key = attention.q_norm(query), attention.k_norm(key)
     return *attention.rotate(query, key, cos, sin), value
@@ -44,8 +44,15 @@ def after_attention(layer: Any, hidden_NC: Tensor, attended_NHD: Tensor) -> Tens
     sandwiched = hasattr(layer, "post_mlp_layernorm")
     change = layer.self_attn.o_proj(attended_NHD.flatten(1))
     hidden_NC = hidden_NC + (layer.post_self_attn_layernorm(change) if sandwiched else change)
-    change = layer.mlp(layer.post_attention_layernorm(hidden_NC))
+    change = _mlp(layer.mlp, layer.post_attention_layernorm(hidden_NC))
     return hidden_NC + (layer.post_mlp_layernorm(change) if sandwiched else change)
+
+
+def _mlp(mlp: Any, normed_NC: Tensor) -> Tensor:
+    if not hasattr(mlp, "joined"):
+        return mlp(normed_NC)
+    gate, up = mlp.joined(normed_NC)
+    return mlp.down_proj(mlp.act_fn(gate) * up)
 
 
 def _forward(layer: Any, hidden_NC: Tensor, rotation: Rotation, layout: Layout, compile: bool) -> Tensor:

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from abbel_cli.engines.embedded.linear import Adapter, Linears, ServingLinear
+from abbel_cli.engines.embedded.linear import Adapter, Linears
 from abbel_cli.engines.embedded.runners import BatchedRunner, PlainRunner
 from abbel_cli.engines.embedded.sequence import Sequence
 from abbel_cli.engines.sampler import Completion, Request
@@ -23,8 +23,7 @@ class EmbeddedBackend:
     def __init__(self, source: ModelSource, machine: Machine, cache_tokens: int = 2**16, compile: bool = False) -> None:
         self.machine, self.context, self.cache_tokens = machine, source.context, cache_tokens
         self.model = source.load(machine.dtype, machine.device).requires_grad_(False)
-        modules = self.model.named_modules()
-        self._linears = Linears({name: ServingLinear(layer) for name, layer in modules if type(layer) is nn.Linear})
+        self._linears = Linears(self.model)
         self._runner = (
             BatchedRunner(self.model, self._linears, cache_tokens, compile and machine.device.type == "cpu")
             if is_packable(source.config)
@@ -60,8 +59,7 @@ class EmbeddedBackend:
         own = self.model.state_dict()
         for name, tensor in weights:
             own[name].copy_(tensor)
-        for linear in self._linears.values():
-            linear.refresh()
+        self._linears.refresh()
         for sequence in self._sequences.values():
             sequence.stale = sequence.computed > 0
         self.clear_cache()
@@ -73,10 +71,10 @@ class EmbeddedBackend:
     def load_adapter(self, name: str, folder: Path) -> None:
         matrices = {}
         for module, (down, up) in read_adapter(folder).items():
-            linear = self._linears.get(module)
-            if linear is None or module == "lm_head" or linear.layer.weight.shape != (len(up), down.shape[1]):
+            linear = self._linears.by_name.get(module)
+            if linear is None or module == "lm_head" or linear.weight.shape != (len(up), down.shape[1]):
                 raise UserError(f"The adapter {folder} does not fit {module}; it belongs to another base model.")
-            matrices[module] = (down.to(linear.layer.weight), up.to(linear.layer.weight))
+            matrices[module] = (down.to(linear.weight), up.to(linear.weight))
         self._adapters[name] = Adapter(matrices)
 
     def drop_adapter(self, name: str) -> None:

@@ -15,12 +15,16 @@ from abbel_cli.models.layers import after_attention, before_attention, embed
 def decode(model: PreTrainedModel, store: Tensor, sequences: list[Sequence]) -> Tensor:
     """The last layer's state for each sequence's next token, whose keys and values go into its last page."""
     rows = sequences * 2 if len(sequences) == 1 else sequences  # A dimension of one would be compiled apart.
-    most = max(2, *(len(sequence.pages) for sequence in rows))
-    pages: list[tuple[int, int, int]] = []
-    table = []
-    for row, sequence in enumerate(rows):
-        table.append([*range(len(pages), len(pages) + len(sequence.pages)), *[-1] * (most - len(sequence.pages))])
-        pages += [(page, row, sequence.computed + 1 - PAGE * place) for place, page in enumerate(sequence.pages)]
+    # In the order in which they lie in memory, so that the processor fetches ahead.
+    pages = sorted(
+        (page, row, sequence.computed + 1 - PAGE * place)
+        for row, sequence in enumerate(rows)
+        for place, page in enumerate(sequence.pages)
+    )
+    most, table = max(2, *(len(sequence.pages) for sequence in rows)), [list[int]() for _ in rows]
+    for number, (_, row, _) in enumerate(pages):
+        table[row].append(number)
+    table = [own + [-1] * (most - len(own)) for own in table]
     new = [(s.tokens[s.computed], s.computed, s.pages[-1], s.computed % PAGE) for s in rows]
     ids_S, positions_S, *indices = (torch.tensor(column) for column in (*zip(*new), *zip(*pages), table))
     hidden_SC, rotation = embed(model, ids_S, positions_S)
@@ -37,14 +41,20 @@ def _layer(
     last_S, offset_S, page_P, owner_P, filled_P, table_SM = indices
     query_SHD, keys[last_S, :, offset_S], values[last_S, :, offset_S] = before_attention(layer, hidden_SC, cos, sin)
     query_SKGD = _stored(query_SHD.float() * layer.self_attn.scaling).unflatten(1, (keys.shape[1], -1))
-    scores_PKGT = (query_SKGD[owner_P, :, :, None] * keys[page_P, :, None].float()).sum(-1)
+    scores_PKGT = _products(query_SKGD[owner_P], keys[page_P].mT)
     scores_PKGT = scores_PKGT.masked_fill(torch.arange(PAGE) >= filled_P[:, None, None, None], -torch.inf)
     # Each page takes a softmax of its own, where it lies. Their results are then weighed by their shares of the whole.
     total_PKG1 = scores_PKGT.logsumexp(-1, keepdim=True)
-    by_page_PKGD = _stored(((scores_PKGT - total_PKG1).exp()[..., None] * values[page_P, :, None].float()).sum(3))
+    by_page_PKGD = _products(_stored((scores_PKGT - total_PKG1).exp()), values[page_P])
     shares_SMKG1 = total_PKG1[table_SM].masked_fill(table_SM[..., None, None, None] < 0, -torch.inf).softmax(1)
     attended_SKGD = (shares_SMKG1 * by_page_PKGD[table_SM]).sum(1)
     return after_attention(layer, hidden_SC, attended_SKGD.flatten(1, 2).to(hidden_SC.dtype))
+
+
+def _products(left_PKGI: Tensor, right_PKIJ: Tensor) -> Tensor:
+    """`left @ right` in fp32. Written as a sum for each head of a group, it compiles to one loop that reads once."""
+    sums = [_stored((row_PKI[..., None] * right_PKIJ.float()).sum(2)) for row_PKI in left_PKGI.unbind(2)]
+    return torch.stack(sums, 2)
 
 
 def _stored(tensor: Tensor) -> Tensor:

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from abbel_cli.models.layers import GATE_UP, QKV, is_packable
 
 # Under its own name, the compiler takes oneDNN's operator only for weights that never change.
 torch.library.define("abbel::packed_linear", "(Tensor input, Tensor packed, Tensor? bias) -> Tensor")
@@ -25,40 +28,73 @@ class Adapter:
     matrices: dict[str, tuple[Tensor, Tensor]]
 
 
-class ServingLinear:
-    """Takes over a layer's `forward`, and leaves the module as it is."""
+class Product:
+    """Linear layers that read the same input. On a CPU they are one matrix product, since each has a fixed cost."""
 
-    def __init__(self, layer: nn.Linear) -> None:
-        self.layer = layer
-        self.adapters: list[tuple[Tensor, Tensor, Tensor | None]] = []
+    def __init__(self, layers: dict[str, nn.Linear]) -> None:
+        self.names, self.layers = list(layers), list(layers.values())
+        self.adapters: list[tuple[int, Tensor, Tensor, Tensor | None]] = []
+        """For each, which layer it adapts, its two matrices, and its tokens."""
         self.refresh()
-        layer.forward = self.forward  # type: ignore[method-assign]
 
     def refresh(self) -> None:
-        """Call after the weight changes."""
-        weight, self.bias = self.layer.weight, self.layer.bias
-        packs = weight.is_cpu and torch.backends.mkldnn.is_available()
-        if packs and weight.dtype == torch.bfloat16:
-            packs = torch.ops.mkldnn._is_mkldnn_bf16_supported()
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 32) if packs else None
+        """Call after the weights change."""
+        first, self.packed = self.layers[0], None
+        packs = first.weight.is_cpu and torch.backends.mkldnn.is_available()
+        if packs and (first.weight.dtype != torch.bfloat16 or torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+            self.packed = torch.ops.mkldnn._reorder_linear_weight(torch.cat([x.weight for x in self.layers]), 32)
+            self.bias = None if first.bias is None else torch.cat([layer.bias for layer in self.layers])
+            self.widths = [layer.out_features for layer in self.layers]
 
-    def forward(self, input: Tensor) -> Tensor:
+    def each(self, input: Tensor) -> list[Tensor]:
         if self.packed is None:
-            output = F.linear(input, self.layer.weight, self.bias)
+            outputs = [F.linear(input, layer.weight, layer.bias) for layer in self.layers]
         else:
-            output = torch.ops.abbel.packed_linear.default(input, self.packed, self.bias)
-        for down, up, tokens in self.adapters:
+            joined = torch.ops.abbel.packed_linear.default(input, self.packed, self.bias)
+            outputs = list(joined.split_with_sizes(self.widths, -1)) if len(self.widths) > 1 else [joined]
+        for layer, down, up, tokens in self.adapters:
             if tokens is None:
-                output += F.linear(F.linear(input, down), up)
+                outputs[layer] = outputs[layer] + F.linear(F.linear(input, down), up)
             else:
-                output.index_add_(-2, tokens, F.linear(F.linear(input.index_select(-2, tokens), down), up))
-        return output
+                outputs[layer].index_add_(-2, tokens, F.linear(F.linear(input.index_select(-2, tokens), down), up))
+        return outputs
+
+    def only(self, input: Tensor) -> Tensor:
+        return self.each(input)[0]
 
 
-class Linears(dict[str, ServingLinear]):
-    """A model's linear layers, by name."""
+class Linears:
+    """Takes over the work of a model's linear layers, and leaves their weights where they are."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.by_name = {name: layer for name, layer in model.named_modules() if type(layer) is nn.Linear}
+        self._products: list[Product] = []
+        self._routed: list[tuple[Adapter, Tensor | None]] = []
+        alone = dict(self.by_name)
+        for path, block in model.named_modules() if is_packable(model.config) else ():
+            for names in (QKV, GATE_UP):
+                if hasattr(block, names[0]):
+                    block.joined = self._product({f"{path}.{n}": alone.pop(f"{path}.{n}") for n in names}).each
+        for name, layer in alone.items():
+            layer.forward = self._product({name: layer}).only  # type: ignore[method-assign]
+
+    def _product(self, layers: dict[str, nn.Linear]) -> Product:
+        self._products.append(Product(layers))
+        return self._products[-1]
+
+    def refresh(self) -> None:
+        for product in self._products:
+            product.refresh()
 
     def route(self, active: list[tuple[Adapter, Tensor | None]]) -> None:
         """Set the adapters of the next pass, each with its tokens; None stands for all of them."""
-        for name, linear in self.items():
-            linear.adapters = [(*one.matrices[name], tokens) for one, tokens in active if name in one.matrices]
+        if all(tokens is None for _, tokens in active + self._routed) and active == self._routed:
+            return
+        self._routed = active
+        for product in self._products:
+            product.adapters = [
+                (layer, *one.matrices[name], tokens)
+                for one, tokens in active
+                for layer, name in enumerate(product.names)
+                if name in one.matrices
+            ]

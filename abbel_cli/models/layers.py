@@ -33,7 +33,9 @@ def is_packable(config: PreTrainedConfig) -> bool:
 def before_attention(layer: Any, hidden_NC: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Queries, keys and values, each [N, heads, D]."""
     attention, normed = layer.self_attn, layer.input_layernorm(hidden_NC)
-    projected = attention.joined(normed) if hasattr(attention, "joined") else [getattr(attention, n)(normed) for n in QKV]
+    projected = (
+        attention.joined(normed) if hasattr(attention, "joined") else [getattr(attention, n)(normed) for n in QKV]
+    )
     query, key, value = (x.unflatten(1, (-1, attention.head_dim)) for x in projected)
     if hasattr(attention, "q_norm"):
         query, key = attention.q_norm(query), attention.k_norm(key)

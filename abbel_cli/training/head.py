@@ -16,6 +16,11 @@ LossOf = Callable[[slice, Tensor, Tensor], Tensor]
 """The summed loss of a slice of the targets, given their log-probabilities and entropies."""
 
 
+def _log_softmax(logits_RV: Tensor, temperature: float) -> Tensor:
+    scaled = logits_RV if temperature == 1 else logits_RV.float() / temperature
+    return scaled.log_softmax(-1, dtype=torch.float32)
+
+
 class _TokenStats(torch.autograd.Function):
     """Log-probabilities and entropies, with a backward pass that makes one vocabulary-sized tensor, not five."""
 
@@ -23,8 +28,7 @@ class _TokenStats(torch.autograd.Function):
     def forward(
         ctx: Any, logits_RV: Tensor, read_E: Tensor, token_E: Tensor, temperature: float
     ) -> tuple[Tensor, Tensor]:
-        scaled = logits_RV if temperature == 1 else logits_RV.float() / temperature
-        logprobs_RV = scaled.log_softmax(-1, dtype=torch.float32)
+        logprobs_RV = _log_softmax(logits_RV, temperature)
         probs_RV = logprobs_RV.exp()
         entropy_R = -torch.linalg.vecdot(probs_RV, logprobs_RV)
         ctx.saved = (logprobs_RV, probs_RV, entropy_R, read_E, token_E, temperature, logits_RV.dtype)
@@ -95,8 +99,11 @@ class _ChunkedLoss(torch.autograd.Function):
 
 class Head:
     def __init__(self, temperature: float, chunk_logits: int) -> None:
-        self.temperature, self.chunk_logits = temperature, chunk_logits
-        self.stats: Callable[..., Any] = _TokenStats.apply
+        self.temperature, self.chunk_logits, self.compiled = temperature, chunk_logits, False
+
+    @property
+    def stats(self) -> Callable[..., Any]:
+        return compiled(_fused_stats) if self.compiled else _TokenStats.apply
 
     def compile(self, vocabulary: int, machine: Machine) -> None:
         """Use compiled code if it is seen to be right. It needs half the memory, so chunks grow."""
@@ -111,7 +118,7 @@ class Head:
             return [logprob, entropy, *torch.autograd.grad((logprob + entropy).sum(), leaf)]
 
         if not compiling_fault(results):
-            self.stats, self.chunk_logits = compiled(_fused_stats), 2 * self.chunk_logits
+            self.compiled, self.chunk_logits = True, 2 * self.chunk_logits
 
     def logits(self, input: Tensor, weight: Tensor | None, targets: Targets) -> Iterator[tuple[slice, slice, Tensor]]:
         vocabulary = input.shape[1] if weight is None else len(weight)
@@ -124,7 +131,10 @@ class Head:
         parts = []
         for rows, entries, logits in self.logits(input, weight, targets):
             read, token = targets.read[entries] - rows.start, targets.token[entries]
-            parts.append(self.stats(logits, read, token, self.temperature)[0])
+            if self.compiled:  # It must round as the training pass does, and its entropy costs next to nothing.
+                parts.append(self.stats(logits, read, token, self.temperature)[0])
+            else:
+                parts.append(_log_softmax(logits, self.temperature)[read, token])
         return torch.cat(parts)
 
     def loss(self, input: Tensor, weight: Tensor | None, targets: Targets, loss_of: LossOf) -> Tensor:

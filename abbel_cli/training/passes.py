@@ -11,7 +11,7 @@ from abbel_cli.errors import AbbelError
 from abbel_cli.models.budget import HEAD_LOGITS
 from abbel_cli.ranks.world import WORLD
 from abbel_cli.training.head import Head
-from abbel_cli.training.lanes import cores_of_one, side_by_side
+from abbel_cli.training.lanes import InOrder, cores_of_one, side_by_side
 from abbel_cli.training.loss import Objective, kl_estimate
 from abbel_cli.training.packing import Row, Tree, chain, pack, share_out, trunk_of
 from abbel_cli.training.policy import Policy
@@ -35,19 +35,19 @@ class Passes:
                 self.head.compile(policy.source.config.vocab_size, policy.machine)
                 # Lanes cannot compile, so every graph is made now. A GPU may have no room while its engine is awake.
                 if not policy.machine.has_gpu:
-                    self._add([(next(pack([_REHEARSAL], 0, self.device)), 0.0)], [], 1)
+                    self._add(list(pack([_REHEARSAL], 0, self.device)), 0.0)
 
     def add_gradient(self, rows: Sequence[Row], weight: float) -> list[float]:
         """Returns the weighted loss, and the summed KL, entropy, gap and computed tokens."""
         shared = self._trunk_of(rows)
         packed = partial(pack, budget=self.micro_batch_tokens, device=self.device, share=self.policy.packs)
         trees = [tree for part in share_out(rows, self.lanes) for tree in packed(part, trunk=len(shared))]
-        computed = sum(map(len, trees), len(shared))
-        # Every pass is a collective, so a rank with fewer trees makes up the number with passes that weigh nothing.
-        fillers = [(chain([0], self.device), 0.0)] * (max(WORLD.gather(len(trees))) - len(trees))
         lanes = self.lanes if self.lanes * max(map(len, trees), default=0) <= self.stored_tokens else 1
         trees = sorted(trees, key=len, reverse=True) if lanes > 1 else trees  # So that the lanes end together.
-        return [*self._add([(tree, weight) for tree in trees] + fillers, shared, lanes).tolist(), computed]
+        # Every pass is a collective, so a rank with fewer trees makes up the number with passes that count for nothing.
+        fillers = max(WORLD.gather(len(trees))) - len(trees)
+        sums = self._add(trees, weight, chain(shared, self.device) if shared else None, lanes, fillers)
+        return [*sums.tolist(), sum(map(len, trees), len(shared))]
 
     def shrink(self) -> None:
         """Call when memory has run out."""
@@ -66,37 +66,38 @@ class Passes:
         several = sum(len(row.inputs) - len(shared) for row in rows) > self.micro_batch_tokens
         return shared if several and len(shared) >= _SHORTEST_TRUNK else []
 
-    def _add(self, work: list[tuple[Tree, float]], shared: list[int], lanes: int) -> Tensor:
-        sums, trees = torch.zeros(4, device=self.device), [tree for tree, _ in work]
-        trunk, reference_trunk = (Trunk(), Trunk()) if shared else (None, None)
-        references: list[Tensor | None] = [None] * len(work)
+    def _add(
+        self, real: list[Tree], weight: float, shared: Tree | None = None, lanes: int = 1, fillers: int = 0
+    ) -> Tensor:
+        trees, sums = real + [chain([0], self.device) for _ in range(fillers)], torch.zeros(4, device=self.device)
         leaves: list[Tensor] = list(self.policy.trainable().values())
+        trunk = Trunk() if shared else None
 
-        def train(item: tuple[tuple[Tree, float], Tensor | None]) -> tuple[Tensor, Sequence[Tensor]]:
-            loss, own_sums = self._loss(*item[0], item[1], trunk)
+        def train(number: int) -> tuple[Tensor, Sequence[Tensor]]:
+            loss, own_sums = self._loss(trees[number], weight * (number < len(real)), references[number], trunk)
             if lanes > 1:  # Threads would add their gradients up in any order.
                 return own_sums, torch.autograd.grad(loss, leaves)
             loss.backward()
             return own_sums, ()
 
         with side_by_side(lanes) as in_order:
-            if self.objective.kl_coef:
-                with self.policy.without_adapter():
-                    if shared:
-                        self.policy.reference_forward(chain(shared, self.device), reference_trunk)
-                    references = list(in_order(partial(self._reference, trunk=reference_trunk), trees))
-            if trunk:
-                self.policy.forward(chain(shared, self.device), trunk=trunk)
+            references = self._references(trees, shared, in_order) if self.objective.kl_coef else [None] * len(trees)
+            if shared and trunk:
+                self.policy.forward(shared, trunk=trunk)
                 leaves += trunk.leaves()
-            for (_, weight), (own_sums, gradients) in zip(work, in_order(train, zip(work, references))):
-                sums += own_sums if weight else 0
+            for number, (own_sums, gradients) in enumerate(in_order(train, range(len(trees)))):
+                sums += own_sums if number < len(real) else 0
                 torch.autograd.backward(leaves[: len(gradients)], gradients)
             if trunk:
                 trunk.backward()
         return sums
 
-    def _reference(self, tree: Tree, trunk: Trunk | None) -> Tensor:
-        return self.head.logprobs(*self.policy.reference_forward(tree, trunk), tree.targets)
+    def _references(self, trees: list[Tree], shared: Tree | None, in_order: InOrder) -> Sequence[Tensor | None]:
+        trunk = Trunk() if shared else None
+        with self.policy.as_reference() as forward:
+            if shared:
+                forward(shared, trunk)
+            return list(in_order(lambda tree: self.head.logprobs(*forward(tree, trunk), tree.targets), trees))
 
     def _loss(self, tree: Tree, weight: float, references: Tensor | None, trunk: Trunk | None) -> tuple[Tensor, Tensor]:
         """The loss to take the gradient of; and the tree's share of the loss, with its summed KL, entropy and gap."""

@@ -30,6 +30,7 @@ _TRIAL_TOKENS = 1024
 
 HeadInput = tuple[Tensor, Tensor | None]
 """Hidden states and the output matrix, or, on the plain path, the logits and None."""
+Forward = Callable[[Tree, Trunk | None], HeadInput]
 
 
 class Policy:
@@ -101,18 +102,14 @@ class Policy:
         self._recompute = recompute
         return self._pass(self.model, tree, trunk)
 
-    @torch.no_grad()
-    def reference_forward(self, tree: Tree, trunk: Trunk | None = None) -> HeadInput:
-        """Call it under `without_adapter`."""
-        return self._pass(self.reference, tree, trunk)
-
     @contextmanager
-    def without_adapter(self) -> Iterator[None]:
+    def as_reference(self) -> Iterator[Forward]:
+        """The reference's forward pass. With LoRA that is this model, whose adapter is off until the block ends."""
         # peft's own switch also freezes the adapter, which FSDP would take to be for good.
         for layer in self._adapted:
             layer._disable_adapters = True
         try:
-            yield
+            yield torch.no_grad()(partial(self._pass, self.reference))
         finally:
             for layer in self._adapted:
                 layer._disable_adapters = False

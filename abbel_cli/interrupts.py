@@ -14,7 +14,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @contextmanager
-def _handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+def handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -33,7 +33,7 @@ def interruptible() -> Iterator[None]:
     def interrupt(number: int, frame: FrameType | None) -> None:
         raise KeyboardInterrupt
 
-    with _handled_by(interrupt):
+    with handled_by(interrupt):
         yield
 
 
@@ -41,7 +41,7 @@ def interruptible() -> Iterator[None]:
 def uninterrupted() -> Iterator[None]:
     """Hold signals back until the block ends."""
     received: list[int] = []
-    with _handled_by(lambda number, frame: received.append(number)):
+    with handled_by(lambda number, frame: received.append(number)):
         yield
     if received:
         signal.raise_signal(received[0])
@@ -80,7 +80,7 @@ def run_interruptibly(job: Coroutine[Any, Any, T]) -> T:
         loop.set_exception_handler(report)
         task = loop.create_task(job)
         ended = asyncio.gather(task, return_exceptions=True)
-        with _handled_by(interrupt):
+        with handled_by(interrupt):
             while not task.done():
                 try:
                     loop.run_until_complete(ended)

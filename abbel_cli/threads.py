@@ -18,7 +18,7 @@ class Overdue(Exception):
 
 async def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Like `asyncio.to_thread`, but with a thread of its own: no pool fills up, and exit does not wait for it."""
-    return await asyncio.wrap_future(_start(lambda: function(*args, **kwargs)))
+    return await asyncio.wrap_future(in_background(lambda: function(*args, **kwargs)))
 
 
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -60,7 +60,7 @@ def _run_beside(job: Coroutine[Any, Any, T]) -> T:
         started.set_result(task := asyncio.create_task(job))
         return await task
 
-    outcome = _start(lambda: asyncio.run(main()))
+    outcome = in_background(lambda: asyncio.run(main()))
     try:
         return outcome.result()
     except KeyboardInterrupt:
@@ -71,7 +71,8 @@ def _run_beside(job: Coroutine[Any, Any, T]) -> T:
         raise
 
 
-def _start(function: Callable[[], T]) -> Future[T]:
+def in_background(function: Callable[[], T]) -> Future[T]:
+    """Start it on a thread of its own, which exit does not wait for."""
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()
 

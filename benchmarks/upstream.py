@@ -21,12 +21,13 @@ from peft import LoraConfig, get_peft_model
 from torch import Tensor, nn
 
 from abbel_cli.agent.batch import gather
-from abbel_cli.bench.replay import Stopwatch, replay_call
+from abbel_cli.bench.replay import replay_call
 from abbel_cli.bench.workload import INSTRUCTION_TOKENS, PlannedCall, PlannedEpisode
 from abbel_cli.engines.sampler import Sampler
 from abbel_cli.models.budget import Budget
 from abbel_cli.training.loss import kl_estimate, policy_loss
 from abbel_cli.training.packing import Row
+from abbel_cli.training.stopwatch import Stopwatch
 
 MICRO_BATCH = 2
 BATCH_MULTIPLE = 16

@@ -1,35 +1,16 @@
 """Training steps over planned calls, through the engine and learner that `abbel train` uses."""
 
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from time import perf_counter
+from collections.abc import AsyncIterator, Sequence
 
 from abbel_cli.agent.batch import gather
 from abbel_cli.agent.records import Tokens
 from abbel_cli.bench.workload import PlannedCall, PlannedEpisode
 from abbel_cli.engines.sampler import Request, Sampler
-from abbel_cli.models.machine import Machine
 from abbel_cli.training.learner import Update
 from abbel_cli.training.packing import Row
 from abbel_cli.training.rollouts import Ahead
 from abbel_cli.training.stack import Stack
-
-
-@dataclass
-class Stopwatch:
-    machine: Machine
-    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(("rollout_s", "sync_s", "update_s"), 0.0))
-
-    @contextmanager
-    def timing(self, phase: str) -> Iterator[None]:
-        began = perf_counter()
-        yield
-        self.machine.synchronize()
-        self.seconds[f"{phase}_s"] += perf_counter() - began
-
-    def result(self) -> dict[str, float]:
-        return {**self.seconds, "step_s": sum(self.seconds.values())}
+from abbel_cli.training.stopwatch import Stopwatch
 
 
 async def replay_call(sampler: Sampler, call: PlannedCall, seed: int, adapter: str | None) -> Tokens:
@@ -57,7 +38,7 @@ async def replay_steps(
         with watch.timing("rollout"):
             rows = await ahead.take(step)
         with watch.timing("update"):
-            update = stack.update(rows)
+            stack.step(update := stack.backward(rows))
         with watch.timing("sync"):
             stack.sync()
         yield watch.result(), update

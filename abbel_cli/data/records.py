@@ -92,12 +92,16 @@ def _object(where: str, value: Any) -> Row:
         held = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
         if not (level := [item for item in held if isinstance(item, (dict, list))]):
             return value
-    raise _unreadable(where, RecursionError())
+    raise _too_deep(where)
+
+
+def _too_deep(where: object) -> UserError:
+    return UserError(f"{where} nests over the limit of {MAX_DEPTH} deep; is it the right file?")
 
 
 def _unreadable(where: object, error: Exception) -> UserError:
     if isinstance(error, RecursionError):
-        return UserError(f"{where} nests over the limit of {MAX_DEPTH} deep; is it the right file?")
+        return _too_deep(where)
     if isinstance(error, UnicodeDecodeError):
         return UserError(f"{where} is not UTF-8 text; save the file as UTF-8.")
     return UserError(f"{where} holds a number of thousands of digits; put it in quotes.")

@@ -1,11 +1,17 @@
 """The other models that a job needs (simulators, judges, parsers), opened on demand and closed with the job."""
 
 from contextlib import AsyncExitStack
+from typing import TYPE_CHECKING
 
 from abbel_cli.engines.base import Engine
 from abbel_cli.engines.wallet import Wallet
 from abbel_cli.progress import Progress
 from abbel_cli.settings.schema import EvalSettings
+
+if TYPE_CHECKING:
+    from abbel_cli.engines.local import LocalEngine
+    from abbel_cli.models.machine import Machine
+    from abbel_cli.models.source import ModelSource
 
 
 class Clients(AsyncExitStack):
@@ -15,6 +21,7 @@ class Clients(AsyncExitStack):
         super().__init__()
         self.progress = progress or Progress()
         self.wallet = Wallet(self.progress)
+        self.local: list[LocalEngine] = []
         self._timeout_s = 900.0
         self._engines: dict[tuple[str | None, ...], Engine] = {}
 
@@ -37,6 +44,10 @@ class Clients(AsyncExitStack):
 
             engine = HttpEngine(url, name, key_env, effort=effort, timeout_s=self._timeout_s, wallet=self.wallet)
             return await self.enter_async_context(engine)
+        return self.load(name)
+
+    def load(self, model: "str | ModelSource", machine: "Machine | None" = None) -> Engine:
         from abbel_cli.engines.launch import open_helper
 
-        return self.enter_context(open_helper(name))
+        self.local.append(self.enter_context(open_helper(model, machine)))
+        return self.local[-1]

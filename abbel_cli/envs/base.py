@@ -135,6 +135,11 @@ class Environment(ABC):
         """Settings to evaluate one after another, each as a row of its own, such as several difficulties."""
         return [{}]
 
+    @classmethod
+    def runs_code(cls, setting: str, value: Any) -> bool:
+        """Whether this value lets outside code run. One that only a run folder names then needs `--trust-code`."""
+        return False
+
     async def open(self, clients: "Clients") -> None:  # noqa: B027
         """Connect to whatever the games need. `clients` closes it when the job ends."""
 

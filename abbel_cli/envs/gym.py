@@ -72,6 +72,11 @@ class Gym(GymEnvironment):
 
     settings: Settings
 
+    @classmethod
+    def runs_code(cls, setting: str, value: Any) -> bool:
+        """gem-llm's other families, such as `code:`, run what a model or a dataset wrote."""
+        return setting == "game" and ":" in str(value) and not str(value).startswith("game:")
+
     async def open(self, clients: Clients) -> None:
         require("gem", "gem")
         level, handlers = logging.root.level, list(logging.root.handlers)

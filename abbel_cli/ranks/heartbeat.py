@@ -11,6 +11,8 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from abbel_cli.ranks.stopping import StoppedTogether
+
 LOST = "Another rank has stopped, so this one stops too; repeat the command to continue from the last checkpoint."
 _EVERY_S = 1.0
 _SILENCE = timedelta(seconds=45)
@@ -41,6 +43,10 @@ def heartbeat() -> Iterator[None]:
     except RuntimeError:
         # A collective that lost its peer raises first. If that is the cause, the heartbeat will say it plainly.
         thread.join(3 * _EVERY_S)
+        raise
+    except StoppedTogether:
+        finished.set()
+        thread.join()
         raise
     finished.set()
     thread.join()

@@ -23,6 +23,7 @@ def launch(count: int, args: Sequence[str]) -> int:
     if torch.cuda.is_available() and count > torch.cuda.device_count():
         raise UserError(f"This machine has {torch.cuda.device_count()} GPUs; lower --gpus.")
     os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // count, 1)))
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")  # On a signal, ranks end their update and save.
     if sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)

@@ -1,12 +1,12 @@
 """From settings to an index that can be searched: found, or built, and checked against its corpus."""
 
 import json
-import threading
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
+
+import psutil
 
 from abbel_cli import files
 from abbel_cli.data.cache import one_at_a_time
@@ -16,6 +16,7 @@ from abbel_cli.retrieval.base import Index, memory_note
 from abbel_cli.retrieval.corpus import Corpus
 from abbel_cli.retrieval.settings import DEFAULT_ENCODER, IndexSettings
 from abbel_cli.seeds import derive_seed
+from abbel_cli.threads import in_background
 
 if TYPE_CHECKING:
     from abbel_cli.retrieval.encoder import Encoder
@@ -43,7 +44,7 @@ class StoredIndex:
 
     def load(self, progress: Progress) -> Index:
         parts = list(self.path.iterdir()) if self.path.is_dir() else [self.path]
-        progress.note(memory_note(sum(part.stat().st_size for part in parts)))
+        progress.note(memory_note(size := sum(part.stat().st_size for part in parts)))
         progress.begin("Loading the index")
         if self.kind == "lucene":
             from abbel_cli.retrieval.lucene import LuceneIndex
@@ -55,7 +56,8 @@ class StoredIndex:
                 from abbel_cli.retrieval.bm25 import Bm25Index
 
                 return Bm25Index(self.path, self.corpus)
-            threading.Thread(target=_read_ahead, args=(parts,), daemon=True).start()
+            if size < psutil.virtual_memory().available:
+                in_background(lambda: _read_ahead(parts))
             encoder = self.encoder
             from abbel_cli.retrieval.dense import DenseIndex
 
@@ -85,7 +87,7 @@ def _read_ahead(parts: list[Path]) -> None:
     """Into the page cache, while the encoder loads. A search would fault the vectors in a few pages at a time."""
     block = bytearray(2**24)
     for part in parts:
-        with suppress(OSError), part.open("rb", buffering=0) as file:
+        with part.open("rb", buffering=0) as file:
             while file.readinto(block):
                 pass
 

@@ -19,6 +19,7 @@ from abbel_cli.settings.recipe import RUN_MARKER, Recipe, load_recipe
 from abbel_cli.settings.yaml_file import to_yaml
 
 FORMAT = 1
+_HELD = "unvalidated.json"
 _PACKAGES = ("abbel", "torch", "transformers", "peft", "vllm", "flash-attn")
 
 
@@ -77,10 +78,25 @@ class Run:
         found = {re.fullmatch(r"step_(\d+)\.jsonl", file.name): file for file in self.path.glob("episodes/*")}
         return dict(sorted((int(match[1]), file) for match, file in found.items() if match))
 
-    def log_step(self, metrics: Mapping[str, Any], episodes: Iterable[Episode]) -> None:
+    def log_step(self, metrics: Mapping[str, Any], episodes: Iterable[Episode], hold: bool = False) -> None:
+        """Metrics on `hold` stay out of the log until `release` completes them."""
         (self.path / "episodes").mkdir(exist_ok=True)
         lines = "".join(f"{episode.model_dump_json()}\n" for episode in episodes)
         write_text(self.path / "episodes" / f"step_{metrics['step']}.jsonl", lines)
+        if hold:
+            write_text(self.path / _HELD, json.dumps(metrics))
+        else:
+            self._append(metrics)
+
+    def held(self) -> dict[str, Any] | None:
+        return json.loads(file.read_bytes()) if (file := self.path / _HELD).exists() else None
+
+    def release(self, more: Mapping[str, Any]) -> dict[str, Any]:
+        self._append(metrics := {**(self.held() or {}), **more})
+        (self.path / _HELD).unlink()
+        return metrics
+
+    def _append(self, metrics: Mapping[str, Any]) -> None:
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as log:
             log.write(json.dumps(metrics) + "\n")
         flush(self.path / "metrics.jsonl")
@@ -89,6 +105,8 @@ class Run:
         """Forget the logs of steps that no checkpoint holds. They will be trained again."""
         kept = [line for line in self.metrics() if line["step"] <= step]
         write_text(self.path / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in kept))
+        if (held := self.held()) and (held["step"] != step or any(line["step"] == step for line in kept)):
+            (self.path / _HELD).unlink()
         for number, file in self.episode_files().items():
             if number > step:
                 file.unlink()

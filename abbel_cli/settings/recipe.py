@@ -144,16 +144,14 @@ def load_recipe(target: str, trust_code: bool = False, env: str | None = None) -
         raise UserError(f"The run {path.parent} names the code {named}; pass --trust-code to run it.")
     named = anchored(env, Path.cwd()) if env else named
     name = path.resolve().parent.name if (path.parent / RUN_MARKER).exists() else path.stem
-    untrusted = [key for key, value in [*values.items(), *test.items()] if foreign and _needs_trust(key, value)]
-    return Recipe(name, named, _checked(load_environment(named)), values, test, frozenset(untrusted))
+    env_class = _checked(load_environment(named))
+    given = [*values.items(), *test.items()] if foreign else []
+    untrusted = [key for key, value in given if value and (_needs_trust(key, value) or env_class.runs_code(key, value))]
+    return Recipe(name, named, env_class, values, test, frozenset(untrusted))
 
 
 def _needs_trust(key: str, value: Any) -> bool:
-    if key == "game":  # gem-llm's other families, such as `code:`, run what a model or a dataset wrote.
-        return ":" in str(value) and not str(value).startswith("game:")
-    return bool(value) and (
-        key == "on_checkpoint" or key.endswith("_key_env") or (key == "grader" and ":" in str(value))
-    )
+    return key == "on_checkpoint" or key.endswith("_key_env") or (key == "grader" and ":" in str(value))
 
 
 def _recipe_file(target: str, folder: Path) -> Path | None:

@@ -10,7 +10,6 @@ from typing import Any
 
 from abbel_cli.engines.base import Engine
 from abbel_cli.engines.clients import Clients
-from abbel_cli.engines.launch import open_helper
 from abbel_cli.engines.local import LocalEngine
 from abbel_cli.envs.base import Environment, Game
 from abbel_cli.envs.opening import example_game, open_environment
@@ -19,6 +18,7 @@ from abbel_cli.files import claimed, unused
 from abbel_cli.grading.graders import check_support, open_grader
 from abbel_cli.models.source import ModelSource
 from abbel_cli.progress import Progress
+from abbel_cli.ranks.stopping import StoppedTogether, stopping_together
 from abbel_cli.ranks.world import WORLD
 from abbel_cli.runs.checkpoints import OPTIMIZER
 from abbel_cli.runs.folder import Run
@@ -84,7 +84,7 @@ class _Job:
                     await warm_start(self.plan, self.env, folder, self.progress)
                 self.plan.machine.release_memory()
             WORLD.on_leader(lambda: tidy(run, settings, hook))
-            if checkpoints.latest < settings.steps:
+            if checkpoints.latest < settings.steps or WORLD.on_leader(run.held):
                 await self._grpo(validation, hook, tracker)
 
     async def _validation(self) -> Validation | None:
@@ -112,23 +112,22 @@ class _Job:
             @cache
             def frozen_start() -> Engine:
                 """With LoRA it is the loaded model without its adapter; otherwise a copy."""
-                return (
-                    engine.with_adapter(None)
-                    if settings.lora_rank
-                    else self.clients.enter_context(open_helper(start, plan.machine))
-                )
+                return engine.with_adapter(None) if settings.lora_rank else self.clients.load(start, plan.machine)
 
             writer = None
             if settings.belief_source == "frozen":
                 writer = await self.clients.model(settings.belief_model) if settings.belief_model else frozen_start()
             grader = await open_grader(settings, self.game, self.clients, frozen_start)
-            rollouts = Rollouts(self.env, engine, settings, writer, grader)
+            rollouts = Rollouts(self.env, engine, settings, writer, grader, self.clients)
             keeper = Keeper(self.run, settings, stack.learner, plan.chat, hook, tracker, self.progress, step)
-            self.progress.begin("GRPO", settings.steps, step)
-            try:
-                await grpo(stack, rollouts, validation, keeper)
-            except (KeyboardInterrupt, asyncio.CancelledError, AbbelError):
-                keeper.save_on_interrupt()
-                raise
-            finally:
-                await rollouts.close()
+            self.progress.begin("GRPO", settings.steps, len(self.run.metrics()))
+            with stopping_together():
+                try:
+                    await grpo(stack, rollouts, validation, keeper)
+                except (KeyboardInterrupt, asyncio.CancelledError, AbbelError) as error:
+                    if WORLD.size == 1 or isinstance(error, StoppedTogether):
+                        keeper.save_on_interrupt()
+                    raise
+                finally:
+                    await rollouts.close()
+                    keeper.finish_saving()

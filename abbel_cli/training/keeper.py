@@ -1,6 +1,7 @@
 """What is kept of each step: its logs, and when one is due, its checkpoint."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from abbel_cli.runs.folder import Run
 from abbel_cli.runs.hooks import CheckpointHook
 from abbel_cli.runs.tracking import Tracker
 from abbel_cli.settings.schema import TrainSettings
+from abbel_cli.threads import in_background
 from abbel_cli.training.learner import Learner
 
 # bf16 rounding alone gives up to about 0.05.
@@ -30,22 +32,39 @@ class Keeper:
     tracker: Tracker
     progress: Progress
     logged: int
-    """The last step whose metrics are on disk."""
+    """The last step whose record is on disk."""
 
-    def validates(self, step: int) -> bool:
-        every = self.settings.eval_every
-        return bool(every and (step % every == 0 or step == self.settings.steps))
+    def __post_init__(self) -> None:
+        self._unannounced = WORLD.on_leader(self.run.held)
+        self.awaits_validation = self._unannounced is not None
+        self._samples: Sequence[Episode] = ()
+        self._saving: Future[None] | None = None
 
-    def record(self, metrics: Mapping[str, Any], episodes: Sequence[Episode]) -> None:
+    def record(self, metrics: dict[str, Any], episodes: Sequence[Episode]) -> None:
+        """A step that is validated is saved first, so that a stop in its validation loses only that."""
+        step, every, last = metrics["step"], self.settings.eval_every, self.settings.steps
+        self.awaits_validation = bool(every and (step % every == 0 or step == last))
+        due = step % self.settings.save_every == 0 or step == last or self.awaits_validation
+        if WORLD.leads:
+            self.run.log_step(metrics, episodes, self.awaits_validation)
+        self.logged, self._unannounced, self._samples = step, metrics, episodes if due else ()
+        if due and WORLD.size > 1:  # Collectives must come in one order on all ranks, so from one thread.
+            self._save()
+        elif due:  # The weights stay as they are until the next update, so this needs no copy of them.
+            self._saving = in_background(self._save)
+
+    def add_validation(self, scores: Mapping[str, Any]) -> None:
+        self.finish_saving()
+        self._unannounced, self.awaits_validation = WORLD.on_leader(lambda: self.run.release(scores)), False
+        WORLD.on_leader(lambda: tidy(self.run, self.settings, self.hook))
+
+    def announce(self) -> None:
+        """Show the recorded step, if that is still to do."""
+        metrics, self._unannounced = self._unannounced, None
+        if metrics is None:
+            return
         step = metrics["step"]
-        due = step % self.settings.save_every == 0 or step == self.settings.steps or self.validates(step)
-        with uninterrupted():
-            if WORLD.leads:
-                self.run.log_step(metrics, episodes)
-            self.logged = step
-            if due:
-                self._save()
-        self.tracker.log_step(metrics, episodes if due else [])
+        self.tracker.log_step(metrics, self._samples)
         self.progress.step(metrics)
         if metrics["grad_norm"] is None:
             self.progress.note(f"Step {step}'s gradient was not finite, so its update was skipped.")
@@ -54,14 +73,19 @@ class Keeper:
                 f"Step {step}: the engine and the learner disagree (logprob_gap {metrics['logprob_gap']:.2f})."
             )
 
-    def save_on_interrupt(self) -> None:
-        """Keep the steps since the last checkpoint, unless the weights are ahead of the logs.
+    def finish_saving(self) -> None:
+        """Call before the weights change, and before the job ends. It raises what the saving met."""
+        with uninterrupted():
+            saving, self._saving = self._saving, None
+            if saving:
+                saving.result()
 
-        Several ranks cannot: a signal stops each at another point, and saving is a collective.
-        """
-        if WORLD.size == 1 and self.learner.updates == self.logged > self.run.checkpoints.latest:
+    def save_on_interrupt(self) -> None:
+        """Keep the steps since the last checkpoint, unless an error left the weights ahead of the logs."""
+        self.finish_saving()
+        if self.learner.updates == self.logged > WORLD.on_leader(lambda: self.run.checkpoints.latest):
             self.progress.begin(f"Saving step {self.logged}")
-            self._save(interim=True)
+            self._save(interim=not self.awaits_validation)
 
     def _save(self, interim: bool = False) -> None:
         policy = self.learner.policy
@@ -72,7 +96,8 @@ class Keeper:
             self.learner.optimizer.save(folder / OPTIMIZER)
             if WORLD.leads:
                 self.chat.tokenizer.save_pretrained(folder)
-        WORLD.on_leader(lambda: tidy(self.run, self.settings, self.hook))
+        if not self.awaits_validation:
+            WORLD.on_leader(lambda: tidy(self.run, self.settings, self.hook))
 
 
 def tidy(run: Run, settings: TrainSettings, hook: CheckpointHook) -> None:

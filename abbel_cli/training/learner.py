@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import torch
 
 from abbel_cli.errors import AbbelError
-from abbel_cli.interrupts import uninterrupted
 from abbel_cli.models.budget import Budget
 from abbel_cli.ranks.world import WORLD
 from abbel_cli.seeds import derive_seed
@@ -46,15 +45,18 @@ class Learner:
 
     def update(self, rows: Sequence[Row]) -> Update:
         result = self.backward(rows)
+        self.step(result)
+        return result
+
+    def step(self, result: Update) -> None:
+        """Change the weights by the gradient that `backward` left."""
         self._skipped = self._skipped + 1 if result.grad_norm is None else 0
         if self._skipped == _MOST_SKIPPED_IN_A_ROW:
             raise AbbelError(f"The gradient was not finite in {self._skipped} steps running; try a lower --lr.")
-        with uninterrupted():
-            if result.grad_norm is not None:
-                self.optimizer.step(result.grad_norm)
-            self.updates += 1
+        self.updates += 1
+        if result.grad_norm is not None:
+            self.optimizer.step(result.grad_norm)
         self.optimizer.zero_grad()
-        return result
 
     def backward(self, rows: Sequence[Row]) -> Update:
         """Leave the gradient of the mean loss in the optimizer. Out of memory, start again with smaller passes."""

@@ -11,10 +11,12 @@ from abbel_cli.agent.episode import Play
 from abbel_cli.agent.players import ModelPlayer
 from abbel_cli.agent.records import Episode
 from abbel_cli.engines.base import Engine
+from abbel_cli.engines.clients import Clients
 from abbel_cli.engines.local import LocalEngine
 from abbel_cli.envs.base import Environment
 from abbel_cli.grading.case import Grader
 from abbel_cli.grading.pairs import PairGrading
+from abbel_cli.ranks.stopping import gathered
 from abbel_cli.ranks.world import WORLD
 from abbel_cli.settings.schema import TrainSettings
 
@@ -47,14 +49,22 @@ class Rollouts:
         settings: TrainSettings,
         writer: Engine | None,
         grader: Grader | None,
+        clients: Clients,
     ) -> None:
-        self.env, self.engine, self.settings, self.grader = env, engine, settings, grader
+        self.env, self.engine, self.settings, self.grader, self.clients = env, engine, settings, grader, clients
         self.player = ModelPlayer(engine, settings, writer)
         self._ahead = Ahead(self._play, settings.staleness, settings.steps)
 
     async def take(self, step: int) -> list[Episode]:
         """All of a step's episodes, however long."""
+        if not self.settings.staleness:
+            self._forget()
         return await pooled(self._ahead.take(step))
+
+    def _forget(self) -> None:
+        """What a model has cached changes its rounding, so a step starts as it would in a run that resumed there."""
+        for engine in (self.engine, *self.clients.local):
+            engine.sampler.backend.clear_cache()
 
     async def close(self) -> None:
         await cancel(self._ahead.started.values())
@@ -77,4 +87,4 @@ async def play_together(plays: Sequence[Play], concurrency: int | None = None) -
 
 async def pooled(own: Awaitable[list[Episode]]) -> list[Episode]:
     """Every rank's episodes, in the order of their tasks. Groups stay whole on a rank, so each keeps its order."""
-    return sorted(chain(*WORLD.gather(await own)), key=lambda episode: episode.index)
+    return sorted(chain(*await gathered(own)), key=lambda episode: episode.index)

@@ -24,11 +24,14 @@ class Stack:
     adapter: str | None = None
     """The one that requests must carry to sample from the learner's weights."""
 
-    def update(self, rows: Sequence[Row]) -> Update:
+    def backward(self, rows: Sequence[Row]) -> Update:
+        """The engine lends its memory until `step`."""
         self.sampler.backend.sleep()
-        update = self.learner.update(rows)
+        return self.learner.backward(rows)
+
+    def step(self, update: Update) -> None:
+        self.learner.step(update)
         self.sampler.backend.wake()
-        return update
 
     def sync(self) -> str | None:
         """Give the engine the learner's weights. Returns the adapter that requests must now carry, if any."""

@@ -183,6 +183,29 @@ def test_killing_one_rank_ends_them_all_and_the_run_continues(abbel, toy_recipe,
     assert_like("run", "unbroken", last)
 
 
+@pytest.mark.parametrize("whom", ["everyone", "one rank"])
+def test_a_signal_makes_all_ranks_save_the_last_step(abbel, toy_recipe, whom):
+    """A scheduler signals every process, and the launcher then signals its ranks again."""
+    train, run = ["train", toy_recipe, "--save-every", 1000], Run(Path("run"))
+    launcher = start("-m", "abbel_cli", *train, "--out", "run", "--steps", 1000, "--gpus", 2)
+    try:
+        while len(run.metrics()) < 2:
+            assert launcher.poll() is None, launcher.communicate()[1]
+            time.sleep(0.1)
+        ranks = psutil.Process(launcher.pid).children(recursive=True)
+        for process in [launcher, *ranks] if whom == "everyone" else ranks[-1:]:
+            process.send_signal(signal.SIGTERM)
+        errors = launcher.communicate(timeout=60)[1]
+    finally:
+        launcher.terminate()
+    assert launcher.returncode == 130 and "Traceback" not in errors and "Error" not in errors, errors
+    assert not [rank for rank in ranks if rank.is_running()]
+    last = len(run.metrics())
+    assert f"from step {last}" in abbel(*train, "--out", "run", "--steps", last + 1).err
+    abbel(*train, "--out", "unbroken", "--steps", last + 1)
+    assert_like("run", "unbroken", last + 1)
+
+
 if __name__ == "__main__":
     with joined():
         results = [updates(*case) for case in json.loads(sys.argv[1])]

@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import signal
+import threading
 import weakref
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,9 @@ from abbel_cli.runs.checkpoints import OPTIMIZER
 from abbel_cli.runs.folder import Run
 from abbel_cli.training import advantages, keeper, passes, stack
 from abbel_cli.training.optimizer import Optimizer
+from abbel_cli.training.policy import Policy
+from abbel_cli.training.rollouts import Rollouts
+from abbel_cli.training.validation import Validation
 from tests.support.models import CHAT_TEMPLATE, plain_logprobs, stock
 
 
@@ -31,6 +35,10 @@ def metrics(folder):
 
 def assert_same_run(one, other, step):
     assert metrics(one) == metrics(other) and len(metrics(one)) == step
+    assert_same_checkpoint(one, other, step)
+
+
+def assert_same_checkpoint(one, other, step):
     files = list(Path(one, "checkpoints", f"step_{step}").rglob("*.safetensors"))
     assert len(files) == 2, "the weights and the optimizer's state"
     for file in files:
@@ -68,7 +76,10 @@ def test_the_run_folder(abbel, toy_recipe):
 
 @pytest.mark.parametrize(
     "options",
-    [[], ["--precision", "bf16"], ["--lora-rank", 4, "--precision", "bf16"], ["--compile"], ["--eval-every", 1]],
+    [
+        *([], ["--precision", "bf16"], ["--lora-rank", 4, "--precision", "bf16"], ["--compile"], ["--eval-every", 1]),
+        ["--belief-source", "frozen", "--precision", "bf16"],
+    ],
 )
 def test_two_steps_then_two_more_equal_four(abbel, toy_recipe, options):
     """Pitfall 26. The KL in the metrics shows that the reference stayed the original model."""
@@ -119,6 +130,8 @@ def test_a_kill_while_saving_leaves_only_whole_checkpoints(abbel, toy_recipe, mo
         ("library", signal.SIGTERM),
         ("rollout", signal.SIGINT),
         ("update", signal.SIGTERM),
+        ("optimizer", signal.SIGTERM),
+        ("sync", signal.SIGTERM),
         ("log", signal.SIGINT),
     ],
 )
@@ -133,12 +146,14 @@ def test_an_interruption_saves_the_finished_steps(abbel, toy_recipe, monkeypatch
         "library": (Memory, "record"),
         "rollout": (EmbeddedBackend, "step"),
         "update": (passes.Passes, "_loss"),
+        "optimizer": (Optimizer, "step"),
+        "sync": (stack.Stack, "sync"),
         "log": (Run, "log_step"),
     }[where]
     original, due = getattr(owner, name), [number]
 
     def interrupted(*args):
-        if due and len(metrics("stopped")) == 2 - (where == "log"):
+        if due and len(metrics("stopped")) == 2 - (where in ("optimizer", "sync", "log")):
             kill = partial(os.kill, os.getpid(), due.pop())
             try:
                 weakref.finalize(set(), kill) if where == "finalizer" else kill()
@@ -155,6 +170,47 @@ def test_an_interruption_saves_the_finished_steps(abbel, toy_recipe, monkeypatch
     assert "from step 2" in abbel(*train, "--out", "stopped").err
     assert_same_run("straight", "stopped", 4)
     assert checkpoints.steps(interim=True) == [4]
+
+
+@pytest.mark.parametrize("step", [2, 4])
+def test_a_stop_in_a_validation_loses_only_that(abbel, toy_recipe, monkeypatch, step):
+    train = ["train", toy_recipe, "--steps", 4, "--eval-every", 2, "--eval-episodes", 2]
+    abbel(*train, "--out", "straight")
+    validate = Validation.run
+
+    def interrupted(*args):
+        if len(metrics("stopped")) == step - 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return validate(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Validation, "run", interrupted)
+        assert abbel(*train, "--out", "stopped").code == 130
+    assert f"from step {step}" in abbel(*train, "--out", "stopped").err
+    assert_same_run("straight", "stopped", 4)
+    assert {file.name for file in Path("stopped").iterdir()} == {file.name for file in Path("straight").iterdir()}
+    assert Path("stopped/best").readlink() == Path("straight/best").readlink()
+
+
+def test_a_checkpoint_is_written_while_the_next_step_plays_and_holds_its_own_weights(abbel, toy_recipe, monkeypatch):
+    train = ["train", toy_recipe, "--save-every", 1, "--keep-optimizer", "all"]
+    abbel(*train, "--out", "short", "--steps", 1)
+    save, take, played = Policy.save, Rollouts.take, threading.Event()
+
+    async def taken(self, step):
+        episodes = await take(self, step)
+        if step == 2:
+            threading.Timer(0.5, played.set).start()  # An update that did not wait would come first.
+        return episodes
+
+    def late(*args, **kwargs):
+        assert played.wait(60)
+        save(*args, **kwargs)
+
+    monkeypatch.setattr(Rollouts, "take", taken)
+    monkeypatch.setattr(Policy, "save", late)
+    assert abbel(*train, "--out", "long", "--steps", 2).code == 0
+    assert_same_checkpoint("short", "long", 1)
 
 
 @pytest.mark.parametrize("rank", [0, 4])

@@ -64,7 +64,7 @@ def _text(value: Any, column: str, where: str) -> str:
     if value is None or not str(value).strip() or (isinstance(value, float) and math.isnan(value)):
         raise UserError(f"{where} has nothing in {column!r}; fill it in, or remove the row.")
     text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
-    return unicodedata.normalize("NFC", text).strip()  # Models write accents composed, so answers must be too.
+    return unicodedata.normalize("NFC", text).strip()  # As models write accents, for a user's own reward.
 
 
 def _aliases(value: Any, column: str, where: str) -> list[str]:

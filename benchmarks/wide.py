@@ -1,27 +1,32 @@
 """Each command on a small job and on a much larger one. The last line printed is JSON.
 
 The model is a tiny one, so that abbel's own costs show, and not the model's. `work` counts the job: tokens of all
-calls for training, and otherwise episodes, steps, calls or questions.
+calls for training, and otherwise episodes, steps, calls, turns or rows.
 """
 
 import json
 import os
 import subprocess
 import sys
+import tarfile
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import chdir
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from abbel_cli.runs.folder import Run
 from benchmarks.report import write_evaluation
-from tests.support.qa import write_questions
+from tests.support.colbench import write_tasks
+from tests.support.provider import serving
+from tests.support.qa import free_port, write_corpus, write_questions
 
 Figures = dict[str, float]
+ABBEL = str(Path(sys.executable).with_name("abbel"))
 CALLS_PER_EPISODE = 22
 ROOT = Path(__file__).resolve().parents[1]
 WRITE_MODEL = "from tests.support.models import write_model; write_model('./tiny', max_position_embeddings=32768)"
@@ -39,7 +44,7 @@ def timed(*args: object) -> Figures:
 
 
 def abbel(*args: object) -> Figures:
-    return timed("-m", "abbel_cli", *args)
+    return timed(ABBEL, *args)
 
 
 def one_step(name: str, *args: object) -> Figures:
@@ -99,6 +104,65 @@ def prepare(questions: int) -> Figures:
     return {**abbel("prepare-data", "qa", "--from", source, "--out", f"data-{questions}"), "work": questions}
 
 
+def prepare_colbench(tasks: int) -> Figures:
+    source = write_tasks(Path(f"tasks-{tasks}.jsonl"), range(tasks))
+    return {**abbel("prepare-data", "colbench", "--from", source, "--check", "--out", f"cb-{tasks}"), "work": tasks}
+
+
+def prepare_wiki(passages: int) -> Figures:
+    (folder := Path(f"wiki-{passages}")).mkdir()
+    with tarfile.open(folder / "wiki-18.jsonl.gz", "w:gz", compresslevel=1) as archive:
+        archive.add(corpus(passages), "wiki_dump.jsonl")
+    flags = ["--from", folder, "--index", "none", "--out", folder / "out"]
+    return {**abbel("prepare-data", "wiki18", *flags), "work": passages}
+
+
+def corpus(passages: int) -> Path:
+    """Written by another process, to keep this one small."""
+    if not (file := Path(f"corpus-{passages}.jsonl")).exists():
+        with ProcessPoolExecutor(1) as apart:
+            apart.submit(write_corpus, file, passages).result()
+    return file
+
+
+def retriever(passages: int) -> Figures:
+    """Indexing and starting. The server's memory is its own, and is not in the peak."""
+    port = ["--port", free_port()]
+    figures = abbel("retriever", "up", "--corpus", corpus(passages), *port)
+    try:
+        return {**figures, "search_s": abbel("retriever", "search", "Land7", *port)["seconds"], "work": passages}
+    finally:
+        abbel("retriever", "down", *port)
+
+
+def colbench(episodes: int) -> Figures:
+    """Each episode asks one question, and submits code that the sandbox scores."""
+
+    def answer(body: dict[str, Any]) -> str:
+        if body["model"] == "user":
+            return "It depends on the weight."
+        asked = "depends on the weight" in json.dumps(body)
+        return "<code>def shipping(weight, express): return weight</code>" if asked else "<ask>How?</ask>"
+
+    with serving(answer) as server:
+        models = ["--model", "m", "--base-url", server.url, "--simulator-model", "user", "--simulator-url", server.url]
+        flags = ["--data", write_tasks(Path("tasks.jsonl"), range(episodes)), "--episodes", episodes, "--mode", "full"]
+        return {**abbel("eval", "colbench", *models, *flags, "--out", f"colbench-{episodes}"), "work": episodes}
+
+
+def frontier(episodes: int) -> Figures:
+    with serving(lambda body: "<answer>xylyl</answer><belief>Not xylyl.</belief>") as server:
+        flags = ["--model", "m", "--base-url", server.url, "--episodes", episodes, "--out", f"frontier-{episodes}"]
+        return {**abbel("frontier-eval", "wordle", *flags), "work": episodes}
+
+
+def belief_memory(turns: int) -> Figures:
+    with serving(lambda body: "<belief>Nothing so far.</belief>") as server:
+        memory = f"abbel_cli.BeliefMemory({server.url!r}, 'm', instructions='Explore.', task='Find the key.')"
+        loop = f"for turn in range({turns}): memory.observe('look', f'Room {{turn}} is empty.')"
+        return {**timed("-c", f"import abbel_cli; memory = {memory}\n{loop}"), "work": turns}
+
+
 def env_check(tasks: int) -> Figures:
     return {**abbel("env", "check", "combolock", "--check-tasks", tasks), "work": tasks}
 
@@ -114,6 +178,12 @@ JOBS: dict[Callable[[int], Figures], tuple[int, int]] = {
     api_evaluate: (102, 1024),
     report: (100_000, 1_000_000),
     prepare: (50_000, 500_000),
+    prepare_colbench: (100, 1000),
+    prepare_wiki: (100_000, 1_000_000),
+    retriever: (100_000, 1_000_000),
+    colbench: (102, 1024),
+    frontier: (40, 400),
+    belief_memory: (100, 1000),
     env_check: (8, 80),
 }
 
@@ -133,7 +203,7 @@ def main(only: Annotated[list[str] | None, typer.Option(help="Jobs to time; by d
         for args in (["play", "warm"], ["export", "warm", "--out", "plain"], ["doctor"], ["env", "list"]):
             results[args[0]] = abbel(*args)
     for usage in ("--help", "train combolock --help", "train qa --help", "frontier-eval --help", "train combolock --x"):
-        command = [sys.executable, "-m", "abbel_cli", *usage.split()]
+        command = [ABBEL, *usage.split()]
         results[usage] = sorted(_seconds(command) for _ in range(5))[2]
     print(json.dumps(results))
 

@@ -18,6 +18,8 @@ _MOST_GRAPHS = 256
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Between calls, a tensor argument may change its first dimension, and one of indices any dimension."""
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_GRAPHS)
+    # The backward pass then redoes the element-wise work before a matrix product, in place of keeping its result.
+    torch._functorch.config.ban_recompute_materialized_backward = False
     graph = torch.compile(function, fullgraph=True, options=_OPTIONS)  # type: ignore[arg-type]
 
     def run(*args: Any) -> Any:

@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from abbel_cli.agent.records import Tokens
 from abbel_cli.errors import AbbelError
@@ -85,9 +86,11 @@ class Passes:
             if shared and trunk:
                 self.policy.forward(shared, trunk=trunk)
                 leaves += trunk.leaves()
+            # torch would make a leaf's node on first use, under a lock and then the GIL, which can deadlock threads.
+            edges = [get_gradient_edge(leaf) for leaf in leaves] if lanes > 1 else []
             for number, (own_sums, gradients) in enumerate(in_order(train, range(len(trees)))):
                 sums += own_sums if number < len(real) else 0
-                torch.autograd.backward(leaves[: len(gradients)], gradients)
+                torch.autograd.backward(edges, gradients)
             if trunk:
                 trunk.backward()
         return sums

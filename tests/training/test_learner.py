@@ -91,6 +91,22 @@ def test_the_start_of_all_calls_is_computed_once_for_all_micro_batches(
     )
 
 
+@pytest.mark.parametrize("batch", [rows()[:6], rows()], ids=["a trunk", "none"])
+def test_no_lane_is_the_first_to_use_a_leaf(tiny, monkeypatch, batch):
+    """That can deadlock torch. A leaf whose gradient node exists is held by it, and so has a second owner."""
+    learner, owners = learner_for(tiny(), micro_batch=60, lanes=2), []
+    loss = learner.passes._loss
+
+    def counting(tree, weight, references, trunk):
+        leaves = [*learner.policy.trainable().values(), *(trunk.leaves() if trunk else [])]
+        owners.extend(leaf._use_count() for leaf in leaves)
+        return loss(tree, weight, references, trunk)
+
+    monkeypatch.setattr(learner.passes, "_loss", counting)
+    learner.backward(batch)
+    assert min(owners) > 1
+
+
 def test_importance_weights_match_the_plain_reference(tiny, tmp_path):
     objective = replace(OBJECTIVE, importance=True)
     learner = learner_for(tiny(), objective=objective)

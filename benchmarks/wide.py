@@ -47,6 +47,12 @@ def abbel(*args: object) -> Figures:
     return timed(ABBEL, *args)
 
 
+def written(write: Callable[[Path, int], Path], rows: int) -> Path:
+    """By another process, since every child's peak starts from this one's."""
+    with ProcessPoolExecutor(1) as apart:
+        return apart.submit(write, Path(f"{write.__name__}-{rows}.jsonl"), rows).result()
+
+
 def one_step(name: str, *args: object) -> Figures:
     figures = abbel("train", *args, "--steps", 1, "--out", name)
     (line,) = Run(Path(name)).metrics()
@@ -100,7 +106,7 @@ def report(calls: int) -> Figures:
 
 
 def prepare(questions: int) -> Figures:
-    source = write_questions(Path(f"questions-{questions}.jsonl"), questions)
+    source = written(write_questions, questions)
     return {**abbel("prepare-data", "qa", "--from", source, "--out", f"data-{questions}"), "work": questions}
 
 
@@ -112,23 +118,15 @@ def prepare_colbench(tasks: int) -> Figures:
 def prepare_wiki(passages: int) -> Figures:
     (folder := Path(f"wiki-{passages}")).mkdir()
     with tarfile.open(folder / "wiki-18.jsonl.gz", "w:gz", compresslevel=1) as archive:
-        archive.add(corpus(passages), "wiki_dump.jsonl")
+        archive.add(written(write_corpus, passages), "wiki_dump.jsonl")
     flags = ["--from", folder, "--index", "none", "--out", folder / "out"]
     return {**abbel("prepare-data", "wiki18", *flags), "work": passages}
-
-
-def corpus(passages: int) -> Path:
-    """Written by another process, to keep this one small."""
-    if not (file := Path(f"corpus-{passages}.jsonl")).exists():
-        with ProcessPoolExecutor(1) as apart:
-            apart.submit(write_corpus, file, passages).result()
-    return file
 
 
 def retriever(passages: int) -> Figures:
     """Indexing and starting. The server's memory is its own, and is not in the peak."""
     port = ["--port", free_port()]
-    figures = abbel("retriever", "up", "--corpus", corpus(passages), *port)
+    figures = abbel("retriever", "up", "--corpus", written(write_corpus, passages), *port)
     try:
         return {**figures, "search_s": abbel("retriever", "search", "Land7", *port)["seconds"], "work": passages}
     finally:

@@ -13,6 +13,7 @@ import typer
 
 from abbel_cli.agent.records import Episode
 from abbel_cli.engines.chat import ChatFormat
+from abbel_cli.models.tokens import common_prefix
 from abbel_cli.runs.folder import Run
 
 MATCHED = (4, 3, 2)
@@ -31,7 +32,7 @@ def decoding(prompt: list[int], reply: list[int], length: int) -> Counter[str]:
     cost, done = Counter[str](), 0
     while done < len(reply):
         guess = draft(prompt + reply[:done], length) if done else []
-        done += 1 + next((n for n, (a, b) in enumerate(zip(guess, reply[done:])) if a != b), len(guess))
+        done += 1 + common_prefix(guess, reply[done:])
         cost.update(passes=1, tokens=1 + len(guess))
     return cost
 

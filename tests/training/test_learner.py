@@ -9,6 +9,7 @@ from abbel_cli.agent.records import Tokens
 from abbel_cli.engines.embedded.backend import EmbeddedBackend
 from abbel_cli.errors import AbbelError
 from abbel_cli.models import attention
+from abbel_cli.models.compiling import compiled
 from abbel_cli.models.machine import Machine
 from abbel_cli.training import head
 from abbel_cli.training.loss import Objective, kl_estimate, policy_loss
@@ -51,7 +52,7 @@ def test_compiled_passes_match_the_plain_reference(tiny, tmp_path, monkeypatch, 
     learner = learner_for(
         tiny(architecture), rank, micro_batch=100, stored=10**6 * (lanes - 1), compile=True, lanes=lanes
     )
-    assert learner.policy.compiled and learner.passes.head.compiled
+    assert learner.policy.compiled and learner.passes.head.stats is compiled(head._fused_stats)
     stance = torch.compiler.set_stance
     monkeypatch.setattr(torch.compiler, "set_stance", lambda _: stance("fail_on_recompile"))
     update, found = learner.backward(rows()[:5]), gradients(learner)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from abbel_cli.agent.records import Task as Task
     from abbel_cli.agent.records import Turn as Turn
     from abbel_cli.agent.tags import find_tag as find_tag
-    from abbel_cli.agent.tags import without_reasoning as without_reasoning
+    from abbel_cli.agent.thoughts import without_reasoning as without_reasoning
     from abbel_cli.api import evaluate as evaluate
     from abbel_cli.api import play as play
     from abbel_cli.api import train as train
@@ -60,7 +60,8 @@ if TYPE_CHECKING:
 _MODULES = {
     "agent.belief_memory": ("BeliefMemory",),
     "agent.records": ("Call", "Episode", "Message", "Reply", "Task", "Turn"),
-    "agent.tags": ("find_tag", "without_reasoning"),
+    "agent.tags": ("find_tag",),
+    "agent.thoughts": ("without_reasoning",),
     "api": ("evaluate", "play", "train"),
     "data.records": ("read_hub", "read_records"),
     "engines.base": ("Engine", "Sampling"),

@@ -2,14 +2,16 @@
 
 import errno
 import sys
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext, redirect_stderr, redirect_stdout, suppress
 from importlib import import_module
+from traceback import format_exception
 from typing import Any
 
 import typer
 from typer.core import TyperCommand, TyperGroup
 
 from abbel_cli.errors import AbbelError
+from abbel_cli.secrets import MaskedStream, mask
 
 COMMANDS = {
     "train": ("train", "Train a model on an environment or a recipe."),
@@ -63,6 +65,12 @@ def _root(
 
 
 def main(args: list[str] | None = None) -> None:
+    sys.excepthook = lambda *failure: typer.echo(mask("".join(format_exception(*failure))), nl=False, err=True)
+    with redirect_stdout(MaskedStream(sys.stdout)), redirect_stderr(MaskedStream(sys.stderr)):  # type: ignore[type-var]
+        _run(args)
+
+
+def _run(args: list[str] | None) -> None:
     try:
         app(args, prog_name="abbel")
     except AbbelError as error:

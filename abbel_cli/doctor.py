@@ -46,10 +46,10 @@ def examine() -> dict[str, Any]:
 
 def _sandbox() -> str:
     try:
-        asyncio.run(Sandbox().check())
+        asyncio.run((sandbox := Sandbox()).check())
     except UserError as problem:
         return str(problem)
-    return "works"
+    return f"works, with {sandbox.jail}"
 
 
 def _version(package: str) -> str:

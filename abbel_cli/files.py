@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from abbel_cli.errors import AbbelError, UserError
+from abbel_cli.secrets import mask
 
 _LOCK = ".lock"
 _PATIENCE_S = 0.5  # Longer than `is_claimed` holds the lock.
@@ -22,8 +23,11 @@ def published(path: Path) -> Iterator[Path]:
     discard(draft)
     try:
         yield draft
-        for written in [*draft.rglob("*"), draft]:
+        for written in draft.rglob("*"):
+            if written.is_file():  # safetensors makes its files private, whatever the umask.
+                written.chmod(draft.stat().st_mode & 0o666)
             flush(written)
+        flush(draft)
         draft.replace(path)
     except Exception as error:
         # safetensors and tokenizers raise the system's errors as their own.
@@ -45,7 +49,7 @@ def flush(path: Path) -> None:
 
 def write_text(path: Path, text: str) -> None:
     with published(path) as draft:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_text(mask(text), encoding="utf-8")
 
 
 def remove(path: Path) -> None:

@@ -9,6 +9,8 @@ from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any, TypeVar
 
+from abbel_cli.threads import process_loop
+
 T = TypeVar("T")
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -74,8 +76,8 @@ def run_interruptibly(job: Coroutine[Any, Any, T]) -> T:
         else:
             usual_hook(failure)
 
-    with asyncio.Runner() as runner, ExitStack() as stack:
-        loop, usual_hook, sys.unraisablehook = runner.get_loop(), sys.unraisablehook, swallowed
+    with process_loop() as loop, ExitStack() as stack:
+        usual_hook, sys.unraisablehook = sys.unraisablehook, swallowed
         stack.callback(setattr, sys, "unraisablehook", usual_hook)
         loop.set_exception_handler(report)
         task = loop.create_task(job)

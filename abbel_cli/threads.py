@@ -1,15 +1,20 @@
 """Crossing between blocking code and the event loop."""
 
 import asyncio
+import atexit
 import inspect
+import os
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future, wait
+from contextlib import ExitStack, closing, contextmanager
 from contextvars import copy_context
+from functools import cache
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 _SLICES = 10
+_LOOP_IN_USE = threading.Lock()
 
 
 class Overdue(Exception):
@@ -42,8 +47,40 @@ async def within(seconds: float, job: Coroutine[Any, Any, T]) -> T:
         task.cancel()
 
 
-def run_blocking(job: Coroutine[Any, Any, T], run: Callable[[Coroutine[Any, Any, T]], T] = asyncio.run) -> T:
-    """Run a job to its end from plain code. Where an event loop is running already, it gets a thread and its own."""
+@contextmanager
+def process_loop() -> Iterator[asyncio.AbstractEventLoop]:
+    """Lends the process's one event loop, so that a tool's `asyncio.Lock` still works in a later job.
+
+    A job that runs beside another gets a loop of its own. Tasks that a job leaves behind are cancelled.
+    """
+    with ExitStack() as stack:
+        if _LOOP_IN_USE.acquire(blocking=False):
+            stack.callback(_LOOP_IN_USE.release)
+            loop = _loop_of(os.getpid())
+        else:
+            loop = stack.enter_context(closing(asyncio.new_event_loop()))
+        try:
+            yield loop
+        finally:
+            if left := asyncio.all_tasks(loop):
+                for task in left:
+                    task.cancel()
+                loop.run_until_complete(asyncio.gather(*left, return_exceptions=True))
+
+
+@cache
+def _loop_of(process: int) -> asyncio.AbstractEventLoop:
+    atexit.register((loop := asyncio.new_event_loop()).close)
+    return loop
+
+
+def _run_on_process_loop(job: Coroutine[Any, Any, T]) -> T:
+    with process_loop() as loop:
+        return loop.run_until_complete(job)
+
+
+def run_blocking(job: Coroutine[Any, Any, T], run: Callable[[Coroutine[Any, Any, T]], T] = _run_on_process_loop) -> T:
+    """Runs a job to its end from plain code. Where an event loop is running already, the job gets a thread."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:
@@ -60,7 +97,7 @@ def _run_beside(job: Coroutine[Any, Any, T]) -> T:
         started.set_result(task := asyncio.create_task(job))
         return await task
 
-    outcome = in_background(lambda: asyncio.run(main()))
+    outcome = in_background(lambda: _run_on_process_loop(main()))
     try:
         return outcome.result()
     except KeyboardInterrupt:

@@ -6,6 +6,7 @@ from pathlib import Path
 from traceback import StackSummary, TracebackException
 
 from abbel_cli.errors import ServiceError
+from abbel_cli.secrets import mask
 
 _STANDARD = Path(asyncio.__file__).parents[1]
 _MACHINERY = (_STANDARD / "asyncio", _STANDARD / "concurrent", _STANDARD / "importlib", Path(__file__).parent)
@@ -13,7 +14,7 @@ _HIDDEN = (*(f"{folder}{os.sep}" for folder in _MACHINERY), str(_STANDARD / "con
 
 
 class BrokenRule(Exception):
-    """The user's code returned what it must not. Like an error that it raises, this costs one episode."""
+    """The user's code returned what it must not. Like an error that it raises, this is a fault."""
 
     def __init__(self, rule: str, detail: str) -> None:
         super().__init__(f"{rule}: {detail}")
@@ -23,15 +24,20 @@ class BrokenRule(Exception):
 def describe_failure(error: BaseException) -> str:
     """The error, its causes and the frames outside abbel. With none outside, the fault is ours, and all are shown."""
     if isinstance(error, ServiceError | BrokenRule):
-        return str(error)
+        return mask(str(error))
     report = TracebackException.from_exception(error)
     if _theirs(report.stack) or isinstance(error, SyntaxError):
         link: TracebackException | None = report
         while link is not None:
             link.stack = _theirs(link.stack)
             link = link.__cause__ or link.__context__
-    return "".join(line for line in report.format() if not line.startswith("Traceback (most")).rstrip()
+    return mask("".join(line for line in report.format() if not line.startswith("Traceback (most")).rstrip())
 
 
 def _theirs(stack: StackSummary) -> StackSummary:
     return StackSummary.from_list([frame for frame in stack if not frame.filename.startswith(_HIDDEN)])
+
+
+def fault_site(description: str) -> str:
+    """Returns what the descriptions of one fault have in common: their frames, or else their first words."""
+    return "".join(line for line in description.splitlines() if line.startswith("  File")) or description[:40]

@@ -7,6 +7,7 @@ max_attempts: 4
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 lora_rank: 0
 max_reply_tokens: 24
+call_limit: paper
 
 warm_start_steps: 175
 warm_start_episodes: 4

@@ -43,8 +43,8 @@ async def play_all(plays: Iterable[Play], concurrency: int, done: Callable[[Epis
         for play in waiting:
             started += 1
             episode = await play.run()
-            if episode.failed:
-                errors, last_error = errors + 1, episode.error or ""
+            if episode.error:
+                errors, last_error = errors + 1, episode.error
             done(episode)
             check(max(started / 2, 8))
             await asyncio.sleep(0)

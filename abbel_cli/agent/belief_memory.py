@@ -4,11 +4,12 @@ from copy import copy
 from typing import Any
 
 from abbel_cli.agent.beliefs import draft_belief
-from abbel_cli.agent.memory import MODES, Brief, Memory
-from abbel_cli.agent.records import Call, Message
+from abbel_cli.agent.memory import MODES, Brief, Exchange, Memory
+from abbel_cli.agent.records import Call, Message, Reply
 from abbel_cli.engines.base import Sampling
 from abbel_cli.engines.http import HttpEngine
 from abbel_cli.errors import UserError
+from abbel_cli.secrets import mask
 from abbel_cli.seeds import derive_seed
 from abbel_cli.settings.recipe import validate
 from abbel_cli.settings.schema import PlaySettings
@@ -44,7 +45,9 @@ class BeliefMemory:
         self.calls: list[Call] = []
         """The belief calls so far, with their token counts."""
         self._engine = HttpEngine(base_url, model, api_key_env)
-        self._memory = MODES[self.settings.mode](Brief(instructions, task, action_format), self.settings)
+        self._memory = MODES[self.settings.mode](
+            Brief(mask(instructions), mask(task), mask(action_format)), self.settings
+        )
         self._hint, self._turn = "", 0
 
     @property
@@ -53,7 +56,7 @@ class BeliefMemory:
 
     def messages(self, hint: str = "") -> list[Message]:
         """The messages of the agent's next call. `hint` is for that call only, such as the turns left."""
-        self._hint = hint
+        self._hint = hint = mask(hint)
         return [dict(message) for message in self._memory.action_messages(hint)]
 
     def observe(self, action: str, observation: str, reply: str | None = None) -> list[Message]:
@@ -69,7 +72,8 @@ class BeliefMemory:
         memory = copy(self._memory)
         memory.recent = list(memory.recent)
         memory.action_messages(self._hint)
-        memory.record(action if reply is None else reply, action, observation)
+        whole = Reply(reply=mask(action if reply is None else reply), prompt_tokens=0, reply_tokens=0)
+        memory.record(whole, Exchange(mask(action), mask(observation)))
         if memory.belief_due:
             await self._believe(memory)
         self._memory, self._turn = memory, self._turn + 1
@@ -79,10 +83,13 @@ class BeliefMemory:
         async with self._engine:
             draft = await draft_belief(memory, self._ask, self._engine.ruler, self.attempts)
         if draft:
-            memory.believe(draft.reply, draft.belief)
+            memory.believe(draft.call, draft.belief)
 
     async def _ask(self, messages: list[Message]) -> Call:
-        sampling = Sampling.of(self.settings, derive_seed(self.settings.seed, len(self.calls)))
+        settings = self.settings
+        sampling = Sampling(
+            derive_seed(settings.seed, len(self.calls)), settings.temperature, settings.max_reply_tokens
+        )
         reply = await self._engine.generate(messages, sampling)
         self.calls.append(Call(**vars(reply), kind="belief", turn=self._turn, messages=messages))
         return self.calls[-1]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from abbel_cli.agent.memory import Memory, assistant, user
-from abbel_cli.agent.prompts import BELIEF_TAG
+from abbel_cli.agent.prompts import BELIEF_TAG, Grammar
 from abbel_cli.agent.records import Call, Message
 from abbel_cli.engines.base import Ruler
 from abbel_cli.settings.schema import PlaySettings
@@ -14,7 +14,7 @@ from abbel_cli.settings.schema import PlaySettings
 @dataclass(frozen=True)
 class Draft:
     belief: str
-    reply: str
+    call: Call
     first_try: bool
 
 
@@ -26,19 +26,19 @@ async def draft_belief(
     for attempt in count() if attempts is None else range(attempts):
         call = await ask(messages)
         if belief := read_belief(call, memory.settings, ruler):
-            return Draft(belief, call.reply, attempt == 0)
+            return Draft(belief, call, attempt == 0)
         messages = [*first_try, assistant(call.reply), user(memory.text(memory.prompts.retry, reason=slip(call)))]
     return None
 
 
 def read_belief(call: Call, settings: PlaySettings, ruler: Ruler) -> str | None:
-    found = read_reply(call, settings, (BELIEF_TAG,))
+    found = read_reply(call, settings, Grammar((BELIEF_TAG,)))
     return ruler.clip(found[1], settings.max_belief_tokens, call) if found else None
 
 
-def read_reply(call: Call, settings: PlaySettings, tags: tuple[str, ...]) -> tuple[str, str] | None:
+def read_reply(call: Call, settings: PlaySettings, grammar: Grammar) -> tuple[str, str] | None:
     """The reply's tag and text. The call records whether there were any."""
-    found = settings.prompts.read(call.reply, call.cut_off, tags)
+    found = settings.prompts.read(call, grammar)
     call.parsed = found is not None
     return found
 

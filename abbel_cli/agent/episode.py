@@ -9,11 +9,12 @@ from functools import partial
 from typing import SupportsFloat, TypeVar
 
 from abbel_cli.agent.beliefs import draft_belief, read_belief, read_reply, slip
-from abbel_cli.agent.memory import MODES, Brief, Memory
+from abbel_cli.agent.memory import MODES, Brief, Exchange, Memory
 from abbel_cli.agent.players import Player
 from abbel_cli.agent.records import Call, End, Episode, Kind, Message, Turn
 from abbel_cli.envs.base import Action, Environment, Game, Observation, Posterior, Score, Split
-from abbel_cli.errors import AbbelError, PromptTooLong, UserError
+from abbel_cli.errors import AbbelError, PromptTooLong, ServiceError, UserError
+from abbel_cli.secrets import mask
 from abbel_cli.seeds import derive_seed
 from abbel_cli.settings.schema import PlaySettings
 from abbel_cli.tracebacks import BrokenRule, describe_failure
@@ -77,10 +78,12 @@ class Play:
         self.observer = observer or Observer()
         self.task_seed = derive_seed(settings.seed, split, index)
         self.seed = derive_seed(self.task_seed, member)
-        self.episode = Episode(env=env.name, mode=settings.mode, index=index, task={})
+        self.episode = Episode(env=env.name, mode=settings.mode, index=index, split=split, task={})
+        self._slipped_beliefs = 0
+        self._content_tokens: dict[str, int] = {}
 
     async def run(self) -> Episode:
-        """Play to the end. A failure of the environment or of a server is recorded as an error, never as a score."""
+        """Plays to the end. An outage, or a fault in the environment's code, is recorded and gives no reward."""
         episode = self.episode
         try:
             episode.task = self.env.draw(self.split, episode.index, self.settings.seed)
@@ -95,7 +98,8 @@ class Play:
         except AbbelError:
             raise
         except Exception as error:
-            episode.end, episode.reward, episode.success = "error", None, False
+            episode.end = "error" if isinstance(error, ServiceError | ConnectionError) else "fault"
+            episode.reward, episode.success, episode.metrics = None, False, {}
             episode.error = describe_failure(error)
             self.broken = error if isinstance(error, BrokenRule) else None
         return episode
@@ -106,8 +110,9 @@ class Play:
         if len(game.action_tags) > 1 and not self.settings.prompts.tags:
             raise UserError("This environment tells its actions apart by their tags; set prompts.tags to true.")
         self.episode.max_turns = game.max_turns
-        self.memory = MODES[self.settings.mode](Brief(game.instructions, game.task, game.action_format), self.settings)
-        self.max_calls = self.settings.call_limit(game.max_turns, training=self.split == "train")
+        brief = Brief(mask(game.instructions), mask(game.task), mask(game.action_format))
+        self.memory = MODES[self.settings.mode](brief, self.settings)
+        self.limits = self.settings.call_limits(game.max_turns, training=self.split == "train")
         try:
             while not (await self._act()).done:
                 if game.turns_used >= game.max_turns:
@@ -123,21 +128,23 @@ class Play:
         return "finished"
 
     async def _act(self) -> Observation:
-        call = await self._call("action", self.memory.action_messages(self.game.hint()))
-        tag, text = read_reply(call, self.settings, self.game.action_tags) or (None, None)
-        if tag and text:
+        call = await self._call("action", self.memory.action_messages(mask(self.game.hint())))
+        tag, text = read_reply(call, self.settings, self.game.grammar) or (None, None)
+        if tag and text is not None:
             seen = await _returned(Observation, "step", self.game.step(Action(tag, text)))
             if not isinstance(seen.text, str):
                 raise BrokenRule("wrong type", f"`step` observed {seen.text!r:.80}; an observation is text.")
         else:
             seen = Observation(self.memory.text(self.settings.prompts.no_action, reason=slip(call)), valid=False)
-        observation = self.player.ruler.clip(seen.text, self.settings.max_observation_tokens, call)
+        observation = self.player.ruler.clip(mask(seen.text), self.settings.max_observation_tokens, call)
+        self.game.shown(observation)
         self.posterior = self.game.posterior()
         truth = self.posterior.text if self.posterior else None
         turn = Turn(action=text, tag=tag, observation=observation, valid=seen.valid, truth=truth)
         self.episode.turns.append(turn)
         self.game.turns_used += seen.valid or self.game.invalid_spends_turn
-        self.memory.record(call.reply, text or "(none)", observation)
+        kind = tag if len(self.game.action_tags) > 1 else None
+        self.memory.record(call, Exchange("(none)" if text is None else text, observation, kind))
         self.observer.on_turn(turn)
         if not call.parsed and self.settings.on_slip == "end":
             raise _Over("parse_failure")
@@ -150,7 +157,7 @@ class Play:
             raise _Over("parse_failure")
         if draft.first_try:
             self.observer.on_belief(self, self._written(draft.belief))
-        self.memory.believe(draft.reply, draft.belief)
+        self.memory.believe(draft.call, draft.belief)
         self._note_belief(draft.belief)
         if self.posterior and (read := self.posterior.read(draft.belief)) is not None:
             self.episode.turns[-1].belief_correct = self.posterior.matches(read)
@@ -163,7 +170,8 @@ class Play:
         previous = memory.belief or memory.text(self.settings.prompts.no_belief)
         last = len(episode.turns) - 1
         valid = episode.turns[last].valid
-        return WrittenBelief(belief, previous, list(memory.recent), valid, self.posterior, last, len(episode.calls) - 1)
+        exchanges = [(one.action, one.observation) for one in memory.recent]
+        return WrittenBelief(belief, previous, exchanges, valid, self.posterior, last, len(episode.calls) - 1)
 
     def _note_belief(self, belief: str) -> None:
         turn = self.episode.turns[-1]
@@ -171,13 +179,25 @@ class Play:
 
     async def _call(self, kind: Kind, messages: list[Message]) -> Call:
         calls = self.episode.calls
-        # A belief is only worth a call if one is left to act on it.
-        if len(calls) + (kind == "belief") >= self.max_calls:
+        self._slipped_beliefs += bool(calls) and calls[-1].kind == "belief" and not calls[-1].parsed
+        if (
+            len(calls) + (kind == "belief") >= self.limits.calls  # A belief needs a call left to act on it.
+            or len(self.episode.turns) >= self.limits.actions
+            or self._slipped_beliefs > self.limits.belief_retries
+        ):
             raise _Over("out_of_calls")
         call = await self.ask(kind, messages, len(self.episode.turns) - (kind == "belief"), len(calls))
         calls.append(call)
+        if self.game.counts_content_only:
+            self._count_content(call)
         self.observer.on_call(call)
         return call
+
+    def _count_content(self, call: Call) -> None:
+        texts, counts = self.memory.contents(call.kind), self._content_tokens
+        counts |= {text: self.player.ruler.count_in_prompt(text, call) for text in texts if text not in counts}
+        held = sum(counts[text] for text in texts) + call.reply_tokens
+        self.episode.peak_content_tokens = max(self.episode.peak_content_tokens or 0, held)
 
     async def ask(self, kind: Kind, messages: list[Message], turn: int, *stream: int | str) -> Call:
         """One call to the player, on the random stream that `stream` names within this episode."""

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from abbel_cli.agent.prompts import render
-from abbel_cli.agent.records import Message
-from abbel_cli.agent.tags import find_tag, without_reasoning
+from abbel_cli.agent.records import Kind, Message, Reply
+from abbel_cli.agent.tags import find_tag
 from abbel_cli.settings.schema import PlaySettings
 
 
@@ -18,12 +18,29 @@ class Brief:
     action_format: str
 
 
+@dataclass(frozen=True)
+class Exchange:
+    """An action and what came of it."""
+
+    action: str
+    observation: str
+    tag: str | None = None
+    """The kind of action, in a game that has several."""
+
+    @property
+    def tagged_action(self) -> str:
+        return f"<{self.tag}>{self.action}</{self.tag}>" if self.tag else self.action
+
+
+_EMPTY = "(empty)"  # Many servers and chat templates refuse a message without text.
+
+
 def user(text: str) -> Message:
-    return {"role": "user", "content": text}
+    return {"role": "user", "content": text if text.strip() else _EMPTY}
 
 
 def assistant(text: str) -> Message:
-    return {"role": "assistant", "content": text}
+    return {"role": "assistant", "content": text if text.strip() else _EMPTY}
 
 
 class Memory(ABC):
@@ -32,14 +49,18 @@ class Memory(ABC):
     def __init__(self, brief: Brief, settings: PlaySettings) -> None:
         self.brief, self.settings, self.prompts = brief, settings, settings.prompts
         self.belief: str | None = None
-        self.recent: list[tuple[str, str]] = []
+        self.recent: list[Exchange] = []
         """The actions and observations that the belief does not cover yet."""
 
     @abstractmethod
     def action_messages(self, hint: str) -> list[Message]: ...
 
-    def record(self, reply: str, action: str, observation: str) -> None:
-        self.recent.append((action, observation))
+    def record(self, reply: Reply, exchange: Exchange) -> None:
+        self.recent.append(exchange)
+
+    def contents(self, kind: Kind) -> list[str]:
+        """Returns the beliefs, actions, observations and replies that the next call sees, without any wording."""
+        return [self.belief or "", *(text for one in self.recent for text in (one.action, one.observation))]
 
     @property
     def belief_due(self) -> bool:
@@ -49,7 +70,7 @@ class Memory(ABC):
         belief = self.belief or self.text(self.prompts.no_belief)
         return self.conversation(self.prompts.belief, belief=belief, recent=self.exchanges())
 
-    def believe(self, reply: str, belief: str) -> None:
+    def believe(self, reply: Reply, belief: str) -> None:
         self.belief, self.recent = belief, []
 
     def carried(self) -> str | None:
@@ -57,7 +78,10 @@ class Memory(ABC):
         return None
 
     def exchanges(self) -> str:
-        return "\n".join(self.text(self.prompts.exchange, action=a, observation=o) for a, o in self.recent)
+        return "\n".join(
+            self.text(self.prompts.exchange, action=e.action, tagged_action=e.tagged_action, observation=e.observation)
+            for e in self.recent
+        )
 
     def text(self, template: str, **values: str) -> str:
         return render(template, **vars(self.brief), memory_tag=self.prompts.memory_tag, **values)
@@ -86,6 +110,7 @@ class Chat(Memory):
         super().__init__(brief, settings)
         self.history: list[Message] = []
         self.asked: list[Message] = []
+        self.observations: list[str] = []
         self.unseen = ""
         """The last observation, until a message of the conversation holds it."""
 
@@ -98,17 +123,22 @@ class Chat(Memory):
     def belief_to_repeat(self) -> str:
         return ""
 
-    def record(self, reply: str, action: str, observation: str) -> None:
-        super().record(reply, action, observation)
+    def record(self, reply: Reply, exchange: Exchange) -> None:
+        super().record(reply, exchange)
         self.keep(reply)
-        self.unseen = observation
+        self.unseen = exchange.observation
+        self.observations = [*self.observations, exchange.observation]
+
+    def contents(self, kind: Kind) -> list[str]:
+        replies = [message["content"] for message in self.history if message["role"] == "assistant"]
+        return [*replies, *self.observations, self.belief_to_repeat()]
 
     def ask(self, template: str, **values: str) -> list[Message]:
         self.asked = [*self.history, user(self.text(template, observation=self.unseen, **values))]
         return self.asked
 
-    def keep(self, reply: str) -> None:
-        kept = reply if self.settings.keep_reasoning else without_reasoning(reply).strip()
+    def keep(self, reply: Reply) -> None:
+        kept = reply.reply if self.settings.keep_reasoning else reply.answer.strip()
         self.history, self.unseen = [*self.asked, assistant(kept)], ""
 
 
@@ -116,9 +146,11 @@ class ChatWithBeliefs(Chat):
     """`full-beliefs`: beliefs are written inside the conversation, and stay there."""
 
     def belief_messages(self) -> list[Message]:
-        return self.ask(self.prompts.chat_belief)
+        return self.ask(
+            self.prompts.chat_belief, belief_rules="" if self.belief else self.text(self.prompts.belief_rules)
+        )
 
-    def believe(self, reply: str, belief: str) -> None:
+    def believe(self, reply: Reply, belief: str) -> None:
         super().believe(reply, belief)
         self.keep(reply)
 
@@ -128,6 +160,9 @@ class ChatBesideBeliefs(Chat):
 
     def belief_to_repeat(self) -> str:
         return self.belief or ""
+
+    def contents(self, kind: Kind) -> list[str]:
+        return Memory.contents(self, kind) if kind == "belief" else super().contents(kind)
 
     def action_messages(self, hint: str) -> list[Message]:
         messages = super().action_messages(hint)
@@ -144,12 +179,16 @@ class Mem1(Memory):
     def action_messages(self, hint: str) -> list[Message]:
         if not self.recent:
             return self.conversation(self.prompts.mem1_first, hint=hint)
-        follow_up = self.text(self.prompts.mem1_next, observation=self.recent[-1][1], hint=hint)
+        follow_up = self.text(self.prompts.mem1_next, observation=self.recent[-1].observation, hint=hint)
         return [*self.conversation(self.prompts.mem1_first, hint=""), assistant(self.last_reply), user(follow_up)]
 
-    def record(self, reply: str, action: str, observation: str) -> None:
-        self.recent = [(action, observation)]
-        self.last_reply = reply[max(reply.find(f"<{self.prompts.memory_tag}>"), 0) :]
+    def record(self, reply: Reply, exchange: Exchange) -> None:
+        tag = self.prompts.memory_tag
+        text = reply.reply if tag == "think" else reply.answer
+        self.recent, self.last_reply = [exchange], text[max(text.find(f"<{tag}>"), 0) :]
+
+    def contents(self, kind: Kind) -> list[str]:
+        return [self.last_reply, *(one.observation for one in self.recent)]
 
     def carried(self) -> str | None:
         return find_tag(self.last_reply, self.prompts.memory_tag)

@@ -52,4 +52,4 @@ class TeacherPlayer:
             text = prompts.write(action.tag, action.text)
             if self.settings.mode == "mem1":
                 text = prompts.write(prompts.memory_tag, game.teacher_belief()) + text
-        return Reply(reply=text, prompt_tokens=0, reply_tokens=0)
+        return Reply(reply=text, answer=text, prompt_tokens=0, reply_tokens=0)

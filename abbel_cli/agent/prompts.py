@@ -1,12 +1,15 @@
 """The wording of every call, and how replies are read. A recipe replaces any of it under `prompts`."""
 
+from collections.abc import Collection
+from dataclasses import dataclass
 from functools import lru_cache
 from string import Formatter
 from typing import Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
-from abbel_cli.agent.tags import find_tag, without_reasoning
+from abbel_cli.agent.records import Reply
+from abbel_cli.agent.tags import tagged_spans
 
 BELIEF_TAG = "belief"
 _EVERYWHERE = {"instructions", "task", "action_format", "memory_tag"}
@@ -14,17 +17,18 @@ _PLACEHOLDERS = {
     "first_action": {"hint"},
     "action": {"belief", "recent", "hint"},
     "belief": {"belief", "recent"},
-    "exchange": {"action", "observation"},
+    "exchange": {"action", "tagged_action", "observation"},
     "chat_action": {"observation", "belief", "hint"},
-    "chat_belief": {"observation"},
+    "chat_belief": {"observation", "belief_rules"},
     "mem1_first": {"hint"},
     "mem1_next": {"observation", "hint"},
     "retry": {"reason"},
     "no_action": {"reason"},
 }
-_ACT = "Think briefly inside <think></think>, then act. {action_format}"
-_BELIEVE = (
-    "Think briefly inside <think></think>, then write your updated belief inside <belief></belief>. "
+_ACT_AGAIN = "Think briefly inside <think></think>, then act."
+_ACT = _ACT_AGAIN + " {action_format}"
+_BELIEVE = "Think briefly inside <think></think>, then write your updated belief inside <belief></belief>."
+_BELIEF_RULES = (
     "Keep everything learned so far that matters for the task, as concisely as you can. "
     "State what you know; leave out plans and future actions."
 )
@@ -32,6 +36,16 @@ _REMEMBER = (
     "Earlier turns will be hidden from you. First write a cumulative summary of all that you have learned, and "
     "your reasoning, inside <{memory_tag}></{memory_tag}>. Then act. {action_format}"
 )
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """The tags that a reply's answer is read by."""
+
+    tags: tuple[str, ...]
+    """Of several in one reply, the earliest here wins."""
+    calls: Collection[str] = ()
+    """Those that are tool calls. They may be empty, and the first that is written wins."""
 
 
 class Prompts(BaseModel):
@@ -42,15 +56,19 @@ class Prompts(BaseModel):
     system: str = "{instructions}"
     first_action: str = "{task}\n\n{hint}\n\n" + _ACT
     action: str = "{task}\n\nYour current belief:\n<belief>{belief}</belief>\n\n{recent}\n\n{hint}\n\n" + _ACT
-    belief: str = "{task}\n\nYour previous belief:\n<belief>{belief}</belief>\n\n{recent}\n\n" + _BELIEVE
-    exchange: str = "Your action: {action}\nWhat you observed:\n{observation}"
+    belief: str = (
+        "{task}\n\nYour previous belief:\n<belief>{belief}</belief>\n\n{recent}\n\n" + f"{_BELIEVE} {_BELIEF_RULES}"
+    )
+    exchange: str = "Your action: {tagged_action}\nWhat you observed:\n{observation}"
     no_belief: str = "Nothing is known yet."
-    chat_action: str = "{observation}\n\nYour current belief:\n<belief>{belief}</belief>\n\n{hint}\n\n" + _ACT
-    chat_belief: str = "{observation}\n\n" + _BELIEVE
+    chat_action: str = "{observation}\n\nYour current belief:\n<belief>{belief}</belief>\n\n{hint}\n\n" + _ACT_AGAIN
+    chat_belief: str = "{observation}\n\n" + _BELIEVE + "\n\n{belief_rules}"
+    belief_rules: str = _BELIEF_RULES
+    """Fills its placeholder once in a conversation, so that the history gathers no copies."""
     mem1_first: str = "{task}\n\n{hint}\n\n" + _REMEMBER
     mem1_next: str = "<information>{observation}</information>\n\n{hint}"
     retry: str = "{reason} Write your belief again, inside <belief></belief>."
-    no_action: str = "{reason} {action_format}"
+    no_action: str = "{reason}"
     memory_tag: str = "memory"
     """Not `think`, which some chat templates delete from earlier replies."""
     tags: bool = True
@@ -65,12 +83,21 @@ class Prompts(BaseModel):
                 raise ValueError(f"{name} uses {{{min(unknown)}}}; it may use {choices}, and {{{{ for a brace")
         return self
 
-    def read(self, reply: str, cut_off: bool, tags: tuple[str, ...]) -> tuple[str, str] | None:
-        """The tag and text of a reply's answer. Of several tags, the earliest in `tags` wins."""
-        answer = without_reasoning(reply, cut_off)
+    def read(self, reply: Reply, grammar: Grammar) -> tuple[str, str] | None:
+        """Returns the tag and text of a reply's action or belief, or None if it has none."""
         if not self.tags:
-            return (tags[0], answer.strip()) if answer.strip() and not cut_off else None
-        return next(((tag, text) for tag in tags if (text := find_tag(answer, tag))), None)
+            return (grammar.tags[0], reply.answer.strip()) if reply.answer.strip() and not reply.cut_off else None
+        found = [(tag, text) for tag, text in tagged_spans(reply.answer, grammar.tags) if text or tag in grammar.calls]
+        return min(
+            found, key=lambda span: -1 if span[0] in grammar.calls else grammar.tags.index(span[0]), default=None
+        )
+
+    def typed(self, line: str, grammar: Grammar) -> Reply:
+        """Returns a person's line as a reply. Without tags, it is an action of the first kind."""
+        reply = Reply(reply=line, prompt_tokens=0, reply_tokens=0)
+        if self.read(reply, grammar):
+            return reply
+        return Reply(reply=self.write(grammar.tags[0], line), prompt_tokens=0, reply_tokens=0)
 
     def write(self, tag: str, text: str) -> str:
         """The shortest reply that `read` takes for this answer."""

@@ -1,21 +1,29 @@
 """The plain records that pass between stages. Every reported number can be recomputed from them."""
 
+import hashlib
 import json
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field, InstanceOf
+from pydantic import BaseModel, Field, InstanceOf, SkipValidation, model_validator
 from pydantic_core import to_jsonable_python
+
+from abbel_cli.agent.thoughts import split_reply
 
 Message = dict[str, str]
 Task = dict[str, Any]
 Kind = Literal["action", "belief"]
-End = Literal["finished", "out_of_turns", "out_of_calls", "overflow", "parse_failure", "error"]
+End = Literal["finished", "out_of_turns", "out_of_calls", "overflow", "parse_failure", "fault", "error"]
+"""A `fault` is an exception in the user's code; an `error` is an outage."""
 
 
 def task_key(task: Task) -> str:
     """Equal for equal tasks, whether they were just drawn or read back from a stored episode."""
     return json.dumps(to_jsonable_python(task, fallback=str), sort_keys=True)
+
+
+def task_hash(task: Task) -> bytes:
+    return hashlib.blake2b(task_key(task).encode(), digest_size=8).digest()
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,9 @@ class Reply(BaseModel):
     """What an engine returns."""
 
     reply: str
+    """The whole text, with any thought inside <think></think>."""
+    answer: str = Field(default_factory=lambda fields: split_reply(fields.get("reply", "")).answer)
+    """The text outside the thought. Actions and beliefs are read from this alone."""
     prompt_tokens: int
     reply_tokens: int
     """Reasoning included."""
@@ -40,7 +51,26 @@ class Reply(BaseModel):
     """Reasoning that a server billed and kept out of the reply's text."""
     cut_off: bool = False
     cost: float | None = None
+    dropped_parameters: tuple[str, ...] = Field((), exclude_if=lambda names: not names)
+    """Those of the request that its server rejected, and was then asked without."""
     tokens: InstanceOf[Tokens] | None = Field(None, exclude=True, repr=False)
+
+
+class PromptDelta(BaseModel):
+    """How a file holds a prompt that continues an earlier call's, so that a history is stored once."""
+
+    call: int
+    messages: int
+    """The number of that call's messages that this prompt starts with."""
+    characters: int
+    """The first new message starts with this many characters of that call's next one."""
+    new: list[Message]
+
+    def applied(self, earlier: list[Message]) -> list[Message]:
+        new = list(self.new)
+        if self.characters:
+            new[0] = {**new[0], "content": earlier[self.messages]["content"][: self.characters] + new[0]["content"]}
+        return earlier[: self.messages] + new
 
 
 class Call(Reply):
@@ -48,8 +78,10 @@ class Call(Reply):
 
     kind: Kind
     turn: int
-    messages: list[Message]
+    messages: SkipValidation[list[Message]] = []  # Validation would copy the whole history for each call.
     parsed: bool = True
+    prompt_delta: PromptDelta | None = Field(None, exclude=True, repr=False)
+    """Set only while an episode is being read."""
 
 
 class Turn(BaseModel):
@@ -97,9 +129,10 @@ class Episode(BaseModel):
     """The settings that tell its row from others of the same evaluation."""
     index: int = 0
     """The task's place in the seeded order. Equal indices of one split and seed are equal tasks."""
+    split: str | None = None
     task: Task
     reward: float | None = None
-    """None after an infrastructure error."""
+    """None after an outage or a fault."""
     success: bool = False
     end: End = "error"
     error: str | None = None
@@ -108,6 +141,8 @@ class Episode(BaseModel):
     max_turns: int = 0
     fixed_tokens: int = 0
     """Tokens of the instructions and the task, which every call repeats."""
+    peak_content_tokens: int | None = None
+    """The largest call, counting only beliefs, actions, observations and replies; for games that ask for it."""
     turns: list[Turn] = []
     calls: list[Call] = []
     run: str | None = None
@@ -115,8 +150,18 @@ class Episode(BaseModel):
     advantage: float | None = None
     pairs: list[Pair] = []
 
+    @model_validator(mode="after")
+    def _rebuild_prompts(self) -> Self:
+        for call in [*self.calls, *(pair.second for pair in self.pairs)]:
+            if delta := call.prompt_delta:
+                if not 0 <= delta.call < len(self.calls):
+                    raise ValueError(f"there is no call {delta.call}")
+                call.messages, call.prompt_delta = delta.applied(self.calls[delta.call].messages), None
+        return self
+
     @property
     def failed(self) -> bool:
+        """Whether an outage ended it, which leaves it out of every mean."""
         return self.end == "error"
 
     @property

@@ -11,6 +11,7 @@ from rich.console import Console
 
 from abbel_cli.interrupts import run_interruptibly
 from abbel_cli.progress import Progress
+from abbel_cli.secrets import mask
 
 T = TypeVar("T")
 _STEP_FIGURES = {
@@ -31,8 +32,8 @@ def console(stderr: bool = False) -> Console:
 
 
 def printable(text: str) -> str:
-    """Without the control characters that would let a model's text drive the terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+    """Returns the text without secrets, and without control characters that could drive the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in mask(text))
 
 
 def print_json(result: Any) -> None:

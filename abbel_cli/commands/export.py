@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from abbel_cli.commands.options import app_for
+from abbel_cli.interrupts import interruptible
 
 
 def build(args: list[str]) -> typer.Typer:
@@ -18,7 +19,11 @@ def export(
     ] = False,
 ) -> None:
     """Merge a LoRA checkpoint into a plain fp32 model that loads without peft."""
-    from abbel_cli.runs.export import export as write
+    try:
+        with interruptible():
+            from abbel_cli.runs.export import export as write
 
-    write(checkpoint, out, bf16)
-    typer.echo(f"Wrote {out}.")
+            typer.echo(write(checkpoint, out, bf16))
+    except KeyboardInterrupt:
+        typer.echo(f"Stopped, and {out} was not written.", err=True)
+        raise

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from rich.console import Console
 
 from abbel_cli.agent.episode import Observer
-from abbel_cli.agent.prompts import BELIEF_TAG
+from abbel_cli.agent.prompts import BELIEF_TAG, Grammar
 from abbel_cli.agent.records import Call, Kind, Message, Reply, Turn
 from abbel_cli.commands.display import printable
 from abbel_cli.engines.base import Ruler
@@ -38,13 +38,11 @@ class KeyboardPlayer:
     briefed: bool = False
 
     async def reply(self, kind: Kind, messages: list[Message], seed: int, game: Game) -> Reply:
-        tags = game.action_tags if kind == "action" else (BELIEF_TAG,)
+        grammar = game.grammar if kind == "action" else Grammar((BELIEF_TAG,))
+        tags = grammar.tags
         briefing = [] if self.briefed else [game.instructions, game.task, game.action_format if len(tags) > 1 else ""]
         self.briefed = True
         for text in filter(None, [*briefing, game.hint() if kind == "action" else ""]):
             self.screen.print(printable(text))
         line = self.screen.input(f"{tags[0]}> ", markup=False)
-        tagged = self.settings.prompts.read(line, False, tags)
-        return Reply(
-            reply=line if tagged else self.settings.prompts.write(tags[0], line), prompt_tokens=0, reply_tokens=0
-        )
+        return self.settings.prompts.typed(line, grammar)

@@ -12,21 +12,13 @@ from pydantic.fields import FieldInfo
 from rich.markup import escape
 
 from abbel_cli.errors import UserError
+from abbel_cli.settings.recipe import names_environment
+from abbel_cli.settings.schema import EvalSettings, TrainSettings
 
 Out = Annotated[Path | None, typer.Option(help="The folder to write to. Repeating the command continues it.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result alone, as JSON.")]
 TrustCode = Annotated[bool, typer.Option("--trust-code", help="Run code and commands that only a run folder names.")]
-_SWITCHES = (
-    "--no-",
-    "--json",
-    "--dry-run",
-    "--trust-code",
-    "--watch",
-    "--human",
-    "--wandb",
-    "--keep-reasoning",
-    "--help",
-)
+_SWITCHES = ("--json", "--dry-run", "--trust-code", "--watch", "--human", "--help")
 
 
 def app_for(
@@ -112,18 +104,21 @@ def _parameter(name: str, field: FieldInfo, defaults: Mapping[str, Any]) -> insp
 
 
 def positionals(args: Sequence[str]) -> list[str]:
-    """The arguments that are no flag's value, found before the flags are known."""
-    found, previous = [], ""
+    """Returns the arguments that are no flag's value, before the environment's own flags are known."""
+    fields = {
+        _flag(name): field for schema in (TrainSettings, EvalSettings) for name, field in schema.model_fields.items()
+    }
+    found, maybe, previous = [], [], ""
     for argument in args:
-        is_value = previous.startswith("--") and "=" not in previous and not _is_switch(previous)
+        is_switch = previous in _SWITCHES or previous.startswith("--no-")
+        is_switch |= previous in fields and next(_types(fields[previous].annotation)) is bool
+        is_value = previous.startswith("--") and "=" not in previous and not is_switch and not argument.startswith("--")
         if not is_value and not argument.startswith("-"):
             found.append(argument)
+        elif is_value and previous not in (*fields, "--out", "--ckpts") and names_environment(argument):
+            maybe.append(argument)  # It may follow a switch of the environment's.
         previous = "" if is_value else argument
-    return found
-
-
-def _is_switch(flag: str) -> bool:
-    return flag in _SWITCHES or flag.startswith(_SWITCHES[0])
+    return found or maybe[:1]
 
 
 def value_of(flag: str, args: Sequence[str]) -> str | None:

@@ -7,7 +7,7 @@ from rich import box
 from rich.table import Table
 
 from abbel_cli.commands.display import printable
-from abbel_cli.evaluation.metrics import LEFT_TO_THE_FILES, is_share
+from abbel_cli.evaluation.metrics import LEFT_TO_THE_FILES, ended, is_share
 
 _BREAKDOWNS = ("end_", "scored_", "em_")
 _TROUBLES = ("errors", "retries")
@@ -15,6 +15,7 @@ _TROUBLES = ("errors", "retries")
 
 def summary_table(rows: Sequence[Mapping[str, Any]]) -> Table:
     """Each mean with its standard error. What all rows share goes in the title."""
+    rows = [{**row, "ended": ended(row) or None} for row in rows]
     names = [
         n
         for n in dict.fromkeys(name for row in rows for name in row)
@@ -27,7 +28,7 @@ def summary_table(rows: Sequence[Mapping[str, Any]]) -> Table:
     shared = [
         name
         for name in plain
-        if name not in ("step", "errors") and all(row.get(name) == rows[0].get(name) for row in rows)
+        if name not in ("step", "errors", "ended") and all(row.get(name) == rows[0].get(name) for row in rows)
     ]
     title = ", ".join(f"{name} {_cell(rows[0], name)}" for name in shared)
     table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)

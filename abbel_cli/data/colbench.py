@@ -80,7 +80,7 @@ def read_tasks(path: Path, on_fault: Callable[[UserError], None] | None = None) 
 
 
 def _checked(path: Path, on_fault: Callable[[UserError], None] | None = None) -> Iterable[tuple[int, Task]]:
-    for number, (where, row) in enumerate(read_records(path), 1):
+    for number, (where, row) in enumerate(read_records(path, ["ground_truth"]), 1):
         try:
             yield number, _task(where, row)
         except UserError as fault:

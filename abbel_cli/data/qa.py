@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from abbel_cli.data.cache import cache_for, one_at_a_time
-from abbel_cli.data.prepared import FORMAT, MANIFEST, preparing
+from abbel_cli.data.prepared import MANIFEST, preparing
 from abbel_cli.data.questions import Question, questions_in, source_of
 from abbel_cli.data.records import Located, open_bytes, read_hub, read_records
 from abbel_cli.envs.answers import normalize
+from abbel_cli.envs.matching import Terms, terms
 from abbel_cli.errors import UserError
 from abbel_cli.progress import Progress
 from abbel_cli.retrieval.base import CORPUS_FILE, contents
@@ -30,6 +31,7 @@ HUB_TEST = {
     "musique": "dev",
     "bamboogle": "test",
 }
+_CACHE_VERSION = 2
 TEST_SHARE, VALIDATION_SHARE = 0.2, 0.05
 
 
@@ -71,7 +73,7 @@ def prepared_copy(file: Path, progress: Progress) -> Path:
     """A dataset's own file, prepared with the defaults in the cache. Equal files always get equal splits."""
     with open_bytes(file) as stream:
         digest = hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
-    folder = cache_for(KIND, file) / f"{FORMAT}-{digest[:16]}"
+    folder = cache_for(KIND, file) / f"{_CACHE_VERSION}-{digest[:16]}"
     with one_at_a_time(folder):
         if not (folder / MANIFEST).exists() or b'"unfinished"' in (folder / MANIFEST).read_bytes():
             prepare_qa(folder, [file], [], progress)
@@ -84,20 +86,22 @@ def split(
     """Questions that read alike stay in one split, whatever their source. The order of the rows does not matter."""
     if test_share is None:
         test_share = 0.0 if any(question.held_for == "test" for question in questions) else TEST_SHARE
-    keyed = [(normalize(question.text), question) for question in questions]
+    keyed = [(terms(question.text.rstrip("!? ")), question) for question in questions]
+    by_text = sorted(keyed, key=lambda pair: pair[1].text)
+    places = {key: (derive_seed(seed, normalize(question.text)), question.text) for key, question in by_text}
     home = {key: name for name in SPLITS for key, question in keyed if question.held_for == name}
     keyed = [(key, question) for key, question in keyed if question.held_for == home.get(key)]
     free = defaultdict(set)
     for key, question in keyed:
         free[question.source].add(key)
     for source in sorted(free):
-        keys = sorted(free[source] - home.keys(), key=lambda key: derive_seed(seed, key))
+        keys = sorted(free[source] - home.keys(), key=places.__getitem__)
         tests = max(round(len(keys) * test_share), test_share > 0)
         held = tests + round(len(keys) * validation_share)
         home |= {key: SPLITS[(place < tests) + (place < held)] for place, key in enumerate(keys)}
-    distinct: dict[tuple[str, str, frozenset[str]], Question] = {}
+    distinct: dict[tuple[str, Terms, frozenset[Terms]], Question] = {}
     for key, question in sorted(keyed, key=lambda pair: not pair[1].paragraphs):
-        distinct.setdefault((question.source, key, frozenset(map(normalize, question.aliases))), question)
+        distinct.setdefault((question.source, key, frozenset(map(terms, question.aliases))), question)
     return {name: [q for (_, key, _), q in distinct.items() if home[key] == name] for name in SPLITS}
 
 
@@ -112,7 +116,7 @@ def _local(sources: Sequence[Path], test_sources: Sequence[Path], progress: Prog
         for file, for_test in _files_in(path) if path.is_dir() else [(path, False)]:
             if for_test or not (all_test and path.is_dir()):
                 progress.begin(f"Reading {file}")
-                yield from _read(read_records(file), str(file), source_of(file), for_test or all_test)
+                yield from _read(read_records(file, ["question"]), str(file), source_of(file), for_test or all_test)
 
 
 def _files_in(root: Path) -> list[tuple[Path, bool]]:

@@ -1,13 +1,12 @@
 """Questions from the rows of QA datasets, in each of their public formats."""
 
-import ast
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from abbel_cli.data.aliases import read_aliases
 from abbel_cli.data.records import Row
 from abbel_cli.errors import UserError
 
@@ -69,7 +68,9 @@ def questions_in(where: str, row: Row, source: str, number: int) -> Iterator[Que
         held_for = _HELD_OUT.get(str(split).strip().lower())
         if "reward_model" in row and "question" not in row:
             for place, (text, aliases) in enumerate(_merged(where, row)):
-                yield Question(f"{name}-{place}", source, _text(where, text), _aliases(where, aliases), [], held_for)
+                yield Question(
+                    f"{name}-{place}", source, _text(where, text), read_aliases(aliases, "target", where), [], held_for
+                )
         elif row.get("answerable") is not False:
             column = next((column for column in _ANSWER_COLUMNS if row.get(column) is not None), None)
             if "question" not in row or not any(column in row for column in _ANSWER_COLUMNS):
@@ -77,9 +78,11 @@ def questions_in(where: str, row: Row, source: str, number: int) -> Iterator[Que
                     f"{where} needs the columns `question` and `answer`, but has {str(list(row))[:120]}; "
                     "rename them, and in a table put their names on the first line."
                 )
-            aliases = [*_listed(row[column] if column else [], column), *_listed(row.get("answer_aliases") or [], "")]
+            aliases = read_aliases(row.get(column or ""), column or "answer", where)
+            if row.get("answer_aliases") not in (None, "", "[]", []):
+                aliases = list(dict.fromkeys(aliases + read_aliases(row["answer_aliases"], "answer_aliases", where)))
             paragraphs = list(_paragraphs({**(meta if isinstance(meta := row.get("metadata"), dict) else {}), **row}))
-            yield Question(name, source, _text(where, row["question"]), _aliases(where, aliases), paragraphs, held_for)
+            yield Question(name, source, _text(where, row["question"]), aliases, paragraphs, held_for)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise UserError(
             f"{where} is not in its dataset's format ({type(error).__name__}: {error}); correct or remove it."
@@ -92,30 +95,6 @@ def _text(where: str, question: Any) -> str:
     question.encode()
     text = " ".join(question.split())
     return text if text.endswith(("?", "？")) else f"{text}?"
-
-
-def _listed(value: Any, column: str | None) -> list[Any]:
-    """A table's cell holds several aliases as a JSON or Python list, or under a plural name, with | between."""
-    if isinstance(value, Mapping):
-        return [*_listed(value.get("value", []), ""), *_listed(value.get("aliases") or value.get("text") or [], "")]
-    if isinstance(value, str):
-        if re.match(r"""\s*\[\s*['"\]]""", value):
-            # NumPy prints a list without commas, which Python would read as one long string.
-            with suppress(ValueError, SyntaxError):
-                return list(ast.literal_eval(re.sub(r"""(?<=[^\\]['"])\s+(?=['"])""", ", ", value.strip())))
-        return [value] if column == "answer" else value.split("|")
-    return value if isinstance(value, list) else [value]
-
-
-def _aliases(where: str, values: list[Any]) -> list[str]:
-    if any(isinstance(value, list | dict) for value in values):
-        raise UserError(f"{where} has a nested answer; give one question a plain list of its aliases.")
-    whole = [int(value) if isinstance(value, float) and value.is_integer() else value for value in values]
-    aliases = [text for value in whole if value is not None and value == value and (text := str(value).strip())]
-    if not aliases:
-        raise UserError(f"{where} has no answer; write one, or remove the row.")
-    "".join(aliases).encode()
-    return list(dict.fromkeys(aliases))
 
 
 def _merged(where: str, row: Row) -> Iterator[tuple[str, list[Any]]]:

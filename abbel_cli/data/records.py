@@ -1,16 +1,16 @@
 """Rows from the files that people bring, each with its location for error messages."""
 
-import csv
 import gzip
 import io
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import IO, Any, AnyStr, cast
 
+from abbel_cli.data.tables import table_rows
 from abbel_cli.errors import UserError, first_line
 
 Row = dict[str, Any]
@@ -21,19 +21,22 @@ MAX_JSON_BYTES = 2**30
 MAX_DEPTH = 64
 
 
-def read_records(path: Path) -> Iterator[Located]:
-    """Each row, after a location such as "FILE, line 3". The file's name gives its format, and may end in `.gz`."""
+def read_records(path: Path, columns: Collection[str] = ()) -> Iterator[Located]:
+    """Each row, after a location such as "FILE, line 3". The file's name gives its format, and may end in `.gz`.
+
+    `columns` names some that are expected, which tells a table's header from a title above it.
+    """
     reader = _READERS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
     with open_bytes(path) as stream:
         if reader is None:
             raise UserError(f"Cannot tell the format of {path}; its name must end in {', '.join(_READERS)}.")
-        yield from reader(path, stream)
+        yield from _table(path, stream, columns) if reader is _table else reader(path, stream)
 
 
-def read_table(path: Path) -> Iterator[Located]:
+def read_table(path: Path, columns: Collection[str]) -> Iterator[Located]:
     """The rows of a CSV file of any name."""
     with open_bytes(path) as stream:
-        yield from _table(path, stream)
+        yield from _table(path, stream, columns)
 
 
 def read_hub(name: str, split: str, config: str | None = None) -> Iterator[Located]:
@@ -134,35 +137,9 @@ def _json(path: Path, stream: IO[bytes]) -> Iterator[Located]:
         yield where, _object(where, row)
 
 
-def _table(path: Path, stream: IO[bytes]) -> Iterator[Located]:
-    """Column names are trimmed and lower-cased. The separator is whichever the header has most of."""
-    csv.field_size_limit(MAX_ROW_BYTES)
+def _table(path: Path, stream: IO[bytes], columns: Collection[str]) -> Iterator[Located]:
     text = io.TextIOWrapper(stream, encoding="utf-8-sig", newline="")
-    separator = max(",\t;", key=next((line for line in lines_of(path, text) if line.strip()), "").count)
-    text.seek(0)
-    reader = csv.reader(lines_of(path, text), delimiter=separator, strict=True, skipinitialspace=True)
-    header: list[str] = []
-    where = f"{path}, line 1"
-    try:
-        for cells in reader:
-            if not any(cell.strip() for cell in cells):
-                pass
-            elif not header:
-                header = [cell.strip().lower() for cell in cells]
-                if twice := next((name for name in header if name and header.count(name) > 1), None):
-                    raise UserError(f"{where} names the column {twice!r} twice; rename one.")
-                while not header[-1]:
-                    header.pop()
-            elif any(cell.strip() for cell in cells[len(header) :]):
-                raise UserError(
-                    f"{where} has {len(cells)} cells but the header names {len(header)}; "
-                    f"put the column names first, and quote cells that contain {separator!r}."
-                )
-            else:
-                yield where, {name: cell for name, cell in zip(header, cells) if name}
-            where = f"{path}, line {reader.line_num + 1}"
-    except csv.Error as error:
-        raise UserError(f"{where} is not valid CSV ({error}); check its quotes.") from None
+    return table_rows(path, lines_of(path, text), columns, MAX_ROW_BYTES)
 
 
 def _parquet(path: Path, stream: IO[bytes]) -> Iterator[Located]:
@@ -177,7 +154,7 @@ def _parquet(path: Path, stream: IO[bytes]) -> Iterator[Located]:
         raise UserError(f"{path} is not a whole Parquet file ({first_line(error)}); copy it again.") from None
 
 
-_READERS = {
+_READERS: dict[str, Callable[..., Iterator[Located]]] = {
     ".jsonl": _json_lines,
     ".ndjson": _json_lines,
     ".json": _json,

@@ -19,7 +19,7 @@ class Sampling:
 
     @classmethod
     def of(cls, settings: PlaySettings, seed: int) -> "Sampling":
-        limit = settings.prompt_limit
+        limit = settings.max_prompt_tokens if settings.is_served else settings.prompt_limit
         return cls(seed, settings.temperature, settings.max_reply_tokens, limit, settings.reasoning_budget)
 
 

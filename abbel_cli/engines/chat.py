@@ -1,53 +1,137 @@
 """A model's chat template and tokenizer: the only place where text becomes tokens, or tokens text."""
 
+import hashlib
+import json
 import re
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
+from datetime import date
+from functools import cached_property
+from itertools import groupby
 from pathlib import Path
+from weakref import WeakValueDictionary
 
-from jinja2 import TemplateError
 from transformers import AutoTokenizer, GenerationConfig
 
 from abbel_cli.agent.records import Call, Message, Tokens
+from abbel_cli.agent.thoughts import KNOWN_MARKERS, THINK, SplitReply, split_reply
 from abbel_cli.engines.base import Ruler
+from abbel_cli.engines.template import ChatTemplate
 from abbel_cli.errors import UserError, first_line
+from abbel_cli.hashing import file_hashes
+from abbel_cli.settings.schema import TEMPLATE_DATE
+
+_BREAK = "\u200b"
+"""Put inside a control token's text, it makes the tokenizer read plain text."""
+_SPELLED = "\U0010fffd"
+"""Put inside a marker that a reply spelled out, until the reply has been split."""
+_TOKENIZER_FILES = ("*token*", "*.jinja", "vocab*", "merges*", "config.json", "generation_config.json")
+_EMPTY_THOUGHT = THINK.open + THINK.close
 
 
 class ChatFormat(Ruler):
-    def __init__(self, folder: Path, name: str) -> None:
+    def __init__(self, folder: Path, name: str, today: date = TEMPLATE_DATE, adapter: Path | None = None) -> None:
+        """Loads the tokenizer of the model in `folder`, or that of its `adapter` if that was saved with one."""
+        own = adapter if adapter and (adapter / "tokenizer_config.json").exists() else folder
         try:
-            self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.tokenizer = AutoTokenizer.from_pretrained(own, trust_remote_code=False)
         except Exception as error:
             raise UserError(f"The tokenizer of {name} does not load ({first_line(error)}); check its files.") from None
-        if not self.tokenizer.chat_template:
-            raise UserError(f"The model {name} has no chat template; use its instruction-tuned version.")
-        self._size = len(self.tokenizer)
-        special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
-        self._special = re.compile("|".join(re.escape(token) for token in special if len(token) > 1) or "(?!)")
-        try:
-            probe = [{"role": "system", "content": "RULES"}, {"role": "user", "content": "x"}]
-            self._takes_system = "RULES" in self._apply(probe)
-        except TemplateError:
-            self._takes_system = False
+        self.name, self.template = name, ChatTemplate(self.tokenizer, name, today)
+        self._size, self._embeddings = len(self.tokenizer), _embedding_rows(folder)
+        self._classify_tokens()
         self.end_of_turn = self._find_end_of_turn()
         self.stop_ids = frozenset({self.end_of_turn, self.tokenizer.eos_token_id, *_configured_ends(folder)} - {None})
 
-    def render(self, messages: list[Message]) -> str:
-        """The prompt as text. A control token spelled out inside a message stays text."""
-        safe = [{**m, "content": self._special.sub(_defuse, m["content"])} for m in messages]
-        if not self._takes_system and safe[0]["role"] == "system":
-            safe[:2] = [{"role": "user", "content": f"{safe[0]['content']}\n\n{safe[1]['content']}"}]
-        return self._apply(safe)
+    def _classify_tokens(self) -> None:
+        """Finds the control tokens, which users' text must not produce, and those that a reply's text leaves out."""
+        added = {token.content: number for number, token in self.tokenizer.added_tokens_decoder.items()}
+        special = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
+        native = [self.template.markers] if self.template.markers else []
+        self._markers = tuple(dict.fromkeys([*native, *KNOWN_MARKERS]))
+        used = [pair for pair in self._markers if pair in native or pair.close in added or pair.open in added]
+        marking = "".join([self.template.before_answer, *(pair.open + pair.close for pair in used)])
+        # A pair such as <answer> and </answer> is meant to be written and read, even where its tokens are special.
+        tags = {text for text in added if {f"<{text.strip('</>')}>", f"</{text.strip('</>')}>"} <= added.keys()}
+        tags -= {self.tokenizer.bos_token, self.tokenizer.eos_token}
+        markup = {text for text in added if text.startswith(("<", "[", "◁")) and text in self.template.source + marking}
+        self._control = _any_of((special - tags) | markup)
+        self._hidden = _any_of(special - tags - {THINK.open, THINK.close})
+        self._marker_ids = {added[text]: text for text in markup | special if text in marking}
+        self._skipped_ids = {added[text] for text in special - tags} - self._marker_ids.keys()
 
-    def encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the template and the vocabulary."""
+        content = json.dumps([self.template.source, sorted(self.tokenizer.get_vocab().items())])
+        return hashlib.sha256(content.encode()).hexdigest()[:16]
+
+    def as_text(self, text: str) -> str:
+        """Breaks up each control token in the text. An empty <think></think>, which prompts mention, is left alone."""
+        parts = (
+            self._control.sub(lambda token: _broken(token[0], _BREAK), part) for part in text.split(_EMPTY_THOUGHT)
+        )
+        return _EMPTY_THOUGHT.join(parts)
+
+    def _as_reply(self, text: str) -> str:
+        """Like `as_text`, but keeps the markers of the thought that a reply starts with."""
+        thought, closed, answer = text.partition(THINK.close)
+        if not (closed and thought.lstrip().startswith(THINK.open)):
+            return self.as_text(text)
+        return THINK.open.join(map(self.as_text, thought.split(THINK.open, 1))) + closed + self.as_text(answer)
+
+    def render(self, messages: list[Message]) -> str:
+        """Returns the prompt as text. A control token spelled out inside a message stays text."""
+        safe = [
+            {**m, "content": (self._as_reply if m["role"] == "assistant" else self.as_text)(m["content"])}
+            for m in messages
+        ]
+        return self.template.render(safe)
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        if self._embeddings and self._size > self._embeddings <= max(ids, default=0):
+            token = self.tokenizer.convert_ids_to_tokens(max(ids))
+            raise UserError(f"{self.name} has no embedding for its tokenizer's token {token!r}; resize its embeddings.")
+        return ids
 
     def decode(self, ids: list[int]) -> str:
-        """Some output layers are larger than their vocabulary. A spare id that gets sampled has no text."""
-        known = [token for token in ids if token < self._size]
-        return self.tokenizer.decode(known, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        """Returns the text of the ids. Some output layers are larger than the vocabulary; a spare id has no text."""
+        shown = [token for token in ids if token < self._size and token not in self._skipped_ids]
+        return self.tokenizer.decode(shown, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
-    def demonstration(self, messages: list[Message], reply: str) -> Tokens:
-        """A scripted call as the tokens that a model would have sampled."""
-        return Tokens(self.encode(self.render(messages)), [*self.encode(reply), self.end_of_turn], [])
+    def read_reply(self, ids: list[int]) -> SplitReply:
+        """Splits sampled tokens into thought and answer. A marker that has a token counts only as that token."""
+        text = self.decode(ids)
+        if any(text.count(marker) > ids.count(number) for number, marker in self._marker_ids.items()):
+            text = "".join(self._decode_run(list(run)) for _, run in groupby(ids, self._marker_ids.__contains__))
+        if (header := self.template.before_answer) and text.lstrip().startswith(header):
+            text = text.lstrip().removeprefix(header)
+        split = split_reply(text, self._markers, self.template.markers if self.template.opens_thought else None)
+        whole, answer = (self._visible(part) for part in (split.text, split.answer))
+        if THINK.open in answer:  # It was spelled out, and is a thought all the same.
+            answer = split_reply(answer, [THINK]).answer
+        return replace(split, text=whole, answer=answer)
+
+    def _decode_run(self, ids: list[int]) -> str:
+        text = self.decode(ids)
+        for marker in () if ids[0] in self._marker_ids else self._marker_ids.values():
+            text = text.replace(marker, _broken(marker, _SPELLED))
+        return text
+
+    def _visible(self, text: str) -> str:
+        return (self._hidden.sub("", text) if self._marker_ids else text).replace(_SPELLED, "")
+
+    def demonstration(self, call: Call) -> Tokens:
+        """Returns a scripted or stored call as the tokens that this model would have sampled."""
+        template, markers = self.template, self.template.markers or THINK
+        thought, closed, answer = call.reply.partition(THINK.close)
+        if closed and call.answer != call.reply:
+            opening = "" if template.opens_thought else markers.open
+            reply = opening + self.as_text(thought.replace(THINK.open, "", 1)) + markers.close + self.as_text(answer)
+        else:
+            reply = (markers.close if template.opens_thought else template.before_answer) + self.as_text(call.reply)
+        return Tokens(self.encode(self.render(call.messages)), [*self.encode(reply), self.end_of_turn], [])
 
     def count(self, text: str, call: Call) -> int:
         return len(self.encode(text))
@@ -56,26 +140,48 @@ class ChatFormat(Ruler):
         return len(self.encode(text))
 
     def clip(self, text: str, limit: int | None, call: Call) -> str:
-        if limit is None or len(ids := self.encode(text)) <= limit:
+        if limit is None or len(ids := self.encode(self.as_text(text))) <= limit:
             return text
         return self.decode(ids[:limit]).rstrip("\ufffd")
 
-    def _apply(self, messages: list[Message], ask: bool = True) -> str:
-        return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=ask)
-
     def _find_end_of_turn(self) -> int:
-        """The control token that the template puts after a reply. It is not always the tokenizer's end token."""
-        chat = self._apply([{"role": "user", "content": "x"}, {"role": "assistant", "content": "REPLY"}], ask=False)
-        closing = self._special.match(chat.rpartition("REPLY")[2].lstrip())
-        return self.tokenizer.convert_tokens_to_ids(closing[0]) if closing else self.tokenizer.eos_token_id
+        """Returns the control token that the template puts after a reply, unless it also stands after a thought."""
+        rest = self.template.after_answer.lstrip()
+        while closing := self._control.match(rest):
+            if closing[0] not in self._marker_ids.values():
+                return self.tokenizer.convert_tokens_to_ids(closing[0])
+            rest = rest[closing.end() :].lstrip()
+        return self.tokenizer.eos_token_id
 
 
-def _defuse(token: re.Match[str]) -> str:
-    return f"{token[0][0]}\u200b{token[0][1:]}"
+_loaded: WeakValueDictionary[Hashable, ChatFormat] = WeakValueDictionary()
+
+
+def load_chat(folder: Path, name: str, today: date = TEMPLATE_DATE, adapter: Path | None = None) -> ChatFormat:
+    """Returns a ChatFormat. Checkpoints with equal tokenizer files share one, for as long as it is in use."""
+    places = [folder, *([adapter] if adapter else [])]
+    files = [file for place in places for pattern in _TOKENIZER_FILES for file in sorted(place.glob(pattern))]
+    key = (today, *file_hashes(files).values())
+    _loaded[key] = chat = _loaded.get(key) or ChatFormat(folder, name, today, adapter)
+    return chat
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted((text for text in texts if len(text) > 1), key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
+def _broken(token: str, by: str) -> str:
+    return token[0] + by + token[1:]
+
+
+def _embedding_rows(folder: Path) -> int | None:
+    config = json.loads(file.read_bytes()) if (file := folder / "config.json").exists() else {}
+    return (config.get("text_config") or config).get("vocab_size")
 
 
 def _configured_ends(folder: Path) -> list[int]:
-    """The end tokens are all that is taken from a generation config."""
+    """Returns the end tokens, which are all that is taken from a generation config."""
     if not (folder / "generation_config.json").exists():
         return []
     ends = GenerationConfig.from_pretrained(folder).eos_token_id

@@ -25,6 +25,10 @@ class Clients(AsyncExitStack):
         self._timeout_s = 900.0
         self._engines: dict[tuple[str | None, ...], Engine] = {}
 
+    @property
+    def uses_servers(self) -> bool:
+        return any(url for _, url, _, _ in self._engines)
+
     def follow(self, settings: EvalSettings) -> None:
         """Hold every server to an evaluation's cap and patience. Call it before opening any."""
         self.wallet.set_terms(settings.max_cost, settings.prices)

@@ -17,6 +17,8 @@ _OVERFLOW_SIGNS = (
     *("context length", "context_length", "context window", "context size"),
     *("maximum model length", "prompt is too long"),
 )
+_MODERATION_SIGNS = ("flagged", "moderation", "content_filter", "content_policy", "content management", "content risk")
+_FAILED_FINISHES = ("error", "insufficient_system_resource", "abort", "network_error")
 
 
 @dataclass(eq=False)
@@ -29,6 +31,8 @@ class Fault(Exception):
     wait_s: float | None = None
     """How long the server asked us to wait."""
     code: str = ""
+    billed: "Completion | None" = None
+    """What the server generated, and charges for, before it failed."""
 
     @property
     def no_money(self) -> bool:
@@ -42,7 +46,12 @@ class Fault(Exception):
     @property
     def moderated(self) -> bool:
         """This prompt was refused for its content; others will be answered."""
-        return self.status in (400, 403) and any(sign in self.said.lower() for sign in ("flagged", "moderation"))
+        return self.refused and any(sign in f"{self.code} {self.said}".lower() for sign in _MODERATION_SIGNS)
+
+    @property
+    def refused(self) -> bool:
+        """The server objects to this request, and may accept another."""
+        return self.status in (400, 403, 413, 422, 451)
 
     @property
     def passing(self) -> bool:
@@ -61,8 +70,8 @@ class Completion(Reply):
     estimated: bool = False
     """The server reported no token counts."""
 
-    def as_reply(self, cost: float | None) -> Reply:
-        return Reply(**{**dict(self), "cost": cost})
+    def as_reply(self, **changes: Any) -> Reply:
+        return Reply(**{**dict(self), **changes})
 
 
 class _Wire(BaseModel):
@@ -77,6 +86,7 @@ class _Error(_Wire):
 
 
 class _Part(_Wire):
+    type: str | None = None
     text: str | None = None
     summary: Any = None
 
@@ -99,11 +109,24 @@ class _Details(_Wire):
     reasoning_tokens: int | None = None
 
 
+class _CostDetails(_Wire):
+    upstream_inference_cost: float | None = None
+
+
 class _Usage(_Wire):
+    total_tokens: int | None = None
+    is_byok: bool | None = None
+    cost_details: _CostDetails | None = None
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     completion_tokens_details: _Details | None = None
     cost: float | None = None
+
+    @property
+    def billed(self) -> float | None:
+        """With the user's own key, OpenRouter's `cost` is its fee alone, and the provider bills the rest."""
+        upstream = self.cost_details.upstream_inference_cost if self.is_byok and self.cost_details else None
+        return self.cost if upstream is None else (self.cost or 0) + upstream
 
 
 class _Answer(_Wire):
@@ -119,37 +142,40 @@ def read_completion(status: int, headers: Mapping[str, str], text: str, asked: l
         answer = _Answer.model_validate_json(text)
     choice = answer.choices[0] if answer.choices else _Choice()
     error = answer.error or choice.error
+    completion = _completion(choice, answer.usage or _Usage(), asked)
+    billed = completion if answer.usage else None
     if status != 200 or error:
         detail = error if isinstance(error, _Error) else _Error(message=error or text)
         inner = int(detail.code or 0) if str(detail.code).isdecimal() else None
         said = f"{detail.message or text} {detail.metadata or ''}"
-        raise Fault(said, inner if status == 200 else status, _wait_s(headers), f"{detail.code} {detail.type}")
-    completion = _completion(choice, answer.usage or _Usage(), asked)
-    if choice.finish_reason == "error" or not (choice.finish_reason or completion.reply or completion.reply_tokens):
-        raise Fault(f"no completion in the reply: {text}")
+        raise Fault(said, inner if status == 200 else status, _wait_s(headers), f"{detail.code} {detail.type}", billed)
+    empty = not (choice.finish_reason or completion.reply or completion.reply_tokens)
+    if empty or choice.finish_reason in _FAILED_FINISHES:
+        raise Fault(f"no completion in the reply: {text}", billed=billed)
     return completion
 
 
 def _completion(choice: _Choice, usage: _Usage, asked: list[Message]) -> Completion:
     message = choice.message
-    content = message.content if isinstance(message.content, str) else _joined(message.content)
-    reply = content or message.refusal or ""
+    parts = [_Part(text=message.content)] if isinstance(message.content, str) else message.content or []
+    reply = _joined([part for part in parts if part.type not in ("thinking", "reasoning")]) or message.refusal or ""
     thought = message.reasoning or message.reasoning_content or _joined(message.reasoning_details)
     prompt, total = usage.prompt_tokens, usage.completion_tokens
     if prompt is None:
         prompt = math.ceil(sum(len(one["content"]) for one in asked) / _CHARACTERS_PER_TOKEN)
     if total is None:
         total = math.ceil(len(reply + thought) / _CHARACTERS_PER_TOKEN)
+    # Some servers count reasoning apart from the completion, or only in the total.
+    apart = 0 if usage.prompt_tokens is None else max((usage.total_tokens or 0) - prompt - total, 0)
     reasoning = usage.completion_tokens_details.reasoning_tokens if usage.completion_tokens_details else None
-    if reasoning is None:
-        reasoning = round(total * len(thought) / max(len(reply + thought), 1))
+    reasoning = reasoning or apart or round(total * len(thought) / max(len(reply + thought), 1))
     return Completion(
         reply=reply,
         prompt_tokens=prompt,
-        reply_tokens=total + (reasoning if reasoning > total else 0),  # Some servers count the two apart.
+        reply_tokens=total + (apart or (reasoning if reasoning > total else 0)),
         reasoning_tokens=reasoning,
         cut_off=choice.finish_reason in ("length", "content_filter"),
-        cost=usage.cost,
+        cost=usage.billed,
         reasoning=thought or None,
         estimated=None in (usage.prompt_tokens, usage.completion_tokens),
     )

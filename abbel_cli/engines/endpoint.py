@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from abbel_cli.errors import UserError
+from abbel_cli.secrets import declare_secret, variable_in
 
 OPENROUTER, OPENAI = "openrouter.ai", "api.openai.com"
 OPENROUTER_URL = f"https://{OPENROUTER}/api/v1"
@@ -28,6 +29,13 @@ def refuse_secrets(settings: Mapping[str, Any]) -> None:
             )
         if flag.endswith("-key-env") and value and not str(value).isidentifier():
             raise UserError(f"{flag} takes the name of an environment variable, not the key; export the key first.")
+        if flag.endswith("-key-env") and value:
+            declare_secret(str(value))
+        elif variable := variable_in(str(value)):
+            raise UserError(
+                f"{flag} holds the value of {variable}, which would be saved with the results; "
+                "have your code read the variable itself."
+            )
 
 
 def provider_of(url: str) -> str | None:

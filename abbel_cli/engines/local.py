@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 
 from abbel_cli.agent.records import Message, Reply, Tokens
-from abbel_cli.agent.tags import THINK_CLOSE, THINK_OPEN
+from abbel_cli.agent.thoughts import THINK
 from abbel_cli.engines.base import Sampling
 from abbel_cli.engines.chat import ChatFormat
 from abbel_cli.engines.sampler import Completion, Request, Sampler
@@ -24,33 +24,34 @@ class LocalEngine:
 
     async def generate(self, messages: list[Message], sampling: Sampling) -> Reply:
         chat, context = self.ruler, self.sampler.backend.context
-        prompt = chat.encode(text := chat.render(messages))
+        prompt = chat.encode(chat.render(messages))
         budget = sampling.max_tokens or max(context - len(prompt), 1)
         if len(prompt) > min(sampling.max_prompt_tokens or context, context - budget):
             raise PromptTooLong
         request = Request(prompt, budget, sampling.seed, sampling.temperature, chat.stop_ids, self.adapter)
         if sampling.reasoning_budget:
-            thinking = text.rstrip().endswith(THINK_OPEN)
-            done, inserted = await self._within_budget(request, sampling.reasoning_budget, thinking)
+            done, inserted = await self._within_budget(request, sampling.reasoning_budget)
         else:
             done, inserted = await self.sampler.complete(request), range(0)
         stopped = done.ids[-1] in chat.stop_ids
+        split = chat.read_reply(done.ids[:-1] if stopped else done.ids)
         return Reply(
-            reply=chat.decode(done.ids[:-1] if stopped else done.ids),
+            reply=split.text,
+            answer=split.answer,
             prompt_tokens=len(prompt),
             reply_tokens=len(done.ids),
             cut_off=not stopped,
             tokens=Tokens(prompt, done.ids, done.logprobs, inserted),
         )
 
-    async def _within_budget(self, request: Request, budget: int, thinking: bool) -> tuple[Completion, range]:
+    async def _within_budget(self, request: Request, budget: int) -> tuple[Completion, range]:
         """Sample `budget` tokens, close the thought if it is still open, and sample the rest."""
         start = await self.sampler.complete(replace(request, max_tokens=budget))
         if start.ids[-1] in request.stop_ids:
             return start, range(0)
-        text = self.ruler.decode(start.ids)
-        still_open = (thinking or THINK_OPEN in text) and THINK_CLOSE not in text
-        marker = self.ruler.encode(f"\n{THINK_CLOSE}\n\n") if still_open else []
+        unclosed = self.ruler.read_reply(start.ids).unclosed
+        closing = f"\n{THINK.close}\n\n" if unclosed == THINK else unclosed.close if unclosed else ""
+        marker = self.ruler.encode(closing)
         ids = start.ids + marker
         left = max(request.max_tokens - len(ids), 1)
         rest = await self.sampler.complete(
@@ -61,8 +62,9 @@ class LocalEngine:
 
     async def score(self, context: str, *targets: str) -> list[list[float]]:
         """The log-probability of each token of each target, as plain text that continues `context` in order."""
-        before = self.ruler.tokenizer.encode(context, verbose=False) or [self.ruler.end_of_turn]
-        pieces = [self.ruler.encode(target) for target in targets]
+        chat = self.ruler
+        before = chat.encode(chat.as_text(context), add_special_tokens=True) or [chat.end_of_turn]
+        pieces = [chat.encode(chat.as_text(target)) for target in targets]
         scored = list(chain(*pieces))
         if len(before) + len(scored) >= self.sampler.backend.context:
             raise PromptTooLong

@@ -16,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 from abbel_cli.engines.completions import Completion
 from abbel_cli.errors import UserError
 from abbel_cli.files import complete_lines
+from abbel_cli.secrets import mask
 
 
 class Receipt(BaseModel):
@@ -44,7 +45,9 @@ class Receipts:
         if self._log is None:
             self._log = self.file.open("ab")
             self._log.truncate(self._whole)  # A line that a kill cut short.
-        self._log.write(receipt.model_dump_json(exclude_defaults=True).encode() + b"\n")
+        self._log.write(
+            mask(receipt.model_dump_json(exclude_defaults=True, exclude={"completion": {"answer"}})).encode() + b"\n"
+        )
         self._log.flush()
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """vLLM in this process, sharing the card with the learner, and driven one step at a time."""
 
 import gc
+import logging
 import os
 from collections.abc import Iterable
 from itertools import count
@@ -35,6 +36,8 @@ class VllmBackend:
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         from vllm import LLM
 
+        # It warns, with a traceback, that it cannot warm up a tokenizer which it was told not to load.
+        logging.getLogger("vllm.renderers.base").setLevel(logging.ERROR)
         options: dict[str, Any] = {}
         if budget.lora_rank:
             options |= {"enable_lora": True, "max_lora_rank": served_rank(budget.lora_rank), "max_loras": adapters}

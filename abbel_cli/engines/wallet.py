@@ -116,6 +116,11 @@ class Wallet:
             self.progress.note(f"Waiting for the replies on their way ({len(self._in_flight)}); Ctrl-C drops them.")
             await asyncio.wait(self._in_flight)
 
+    async def settle(self, model: str) -> None:
+        """Waits for the model's requests that are now on their way."""
+        if pending := [task for task, asked in self._in_flight.items() if asked == model]:
+            await asyncio.wait(pending)
+
     async def drop(self, model: str) -> None:
         dropped = [task for task, asked in self._in_flight.items() if asked == model and task.cancel()]
         await asyncio.gather(*dropped, return_exceptions=True)

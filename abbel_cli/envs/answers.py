@@ -1,11 +1,12 @@
-"""Scoring a short answer against the aliases that count as right."""
+"""The rule by which published QA benchmarks score a short answer. It ignores all ASCII punctuation."""
 
 import re
 import string
 import unicodedata
-from collections import Counter
 from collections.abc import Iterable
 from functools import partial
+
+from abbel_cli.envs.matching import overlap
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _composed = partial(unicodedata.normalize, "NFC")  # A file may store an accent apart from its letter.
@@ -24,7 +25,7 @@ def exact_match(answer: str, aliases: str | Iterable[str]) -> float:
 
 def f1(answer: str, aliases: str | Iterable[str]) -> float:
     """The overlap of words, counting repeats, with the alias that fits best."""
-    return max((_overlap(given, wanted) for given, wanted in _compared(answer, aliases)), default=0.0)
+    return max((overlap(given, wanted) for given, wanted in _compared(answer, aliases)), default=0.0)
 
 
 def _compared(answer: str, aliases: str | Iterable[str]) -> Iterable[tuple[list[str], list[str]]]:
@@ -40,7 +41,3 @@ def _compared(answer: str, aliases: str | Iterable[str]) -> Iterable[tuple[list[
             yield given, wanted
         elif alias.strip():
             yield answer.lower().split(), alias.lower().split()
-
-
-def _overlap(given: list[str], wanted: list[str]) -> float:
-    return 2 * (Counter(given) & Counter(wanted)).total() / (len(given) + len(wanted))

@@ -2,12 +2,13 @@
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
+from abbel_cli.agent.prompts import Grammar
 from abbel_cli.agent.records import Episode, Task
 from abbel_cli.envs.posterior import Posterior as Posterior
 from abbel_cli.errors import UserError
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from abbel_cli.engines.clients import Clients
 
 Split = Literal["train", "warm-start", "validation", "test"]
+TOOL_ERROR = "Error: "
+"""What the observation of a tool that failed starts with."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class Game(ABC):
     """What the agent is told of this task. Every call sees it, so the belief need not hold it."""
     action_tags: tuple[str, ...] = ("action",)
     """The tags that mark an action. If a reply has several, the earliest here wins."""
+    tool_tags: Collection[str] = ()
+    """Those of `action_tags` that call a tool. Such a call may be empty, and the first that is written wins."""
     action_format: str = "Put your action inside <action></action>."
     max_turns: int = 10
     invalid_spends_turn: bool = False
@@ -59,6 +64,12 @@ class Game(ABC):
     """Kept up to date by the loop."""
     reference: str | None = None
     """The hidden text that the agent is trying to learn, for `--reconstruct reference`."""
+    counts_content_only: bool = False
+    """True leaves all wording out of `peak_working_tokens`, and not just the instructions and the task."""
+
+    @property
+    def grammar(self) -> Grammar:
+        return Grammar(self.action_tags, self.tool_tags)
 
     async def open(self) -> None:  # noqa: B027
         """Set-up that has to wait for something. It may set the attributes above."""
@@ -69,6 +80,9 @@ class Game(ABC):
 
     @abstractmethod
     async def step(self, action: Action) -> Observation: ...
+
+    def shown(self, text: str) -> None:  # noqa: B027
+        """Is told each observation as the agent sees it, after any cut. A teacher should know no more."""
 
     @abstractmethod
     async def score(self, episode: Episode) -> Score:
@@ -160,8 +174,24 @@ class Environment(ABC):
         """A new game. The episodes of one group get the same task and an equal `rng`."""
 
     def data_files(self) -> Sequence[Path]:
-        """The files that the tasks come from. A run records their hashes, and refuses to continue on others."""
+        """The files that tasks and games read. Runs and evaluations record their hashes, and refuse others."""
         return ()
+
+    def scoring_rule(self) -> str:
+        """Names how episodes are scored. Results are never added to those that were stored under another name."""
+        return ""
+
+    @classmethod
+    def former_defaults(cls) -> Mapping[str, Any]:
+        """For settings that were added later, the values with which older runs and evaluations continue."""
+        return {}
+
+    def idle_settings(self) -> Mapping[str, str]:
+        """Returns its settings that have no effect as it is now set up, each with what it needs."""
+        values = dict(self.settings)
+        keys = [name for name in values if name.endswith("_key_env")]
+        urls = {key: key.removesuffix("key_env") + "url" for key in keys}
+        return {key: f"--{url.replace('_', '-')}" for key, url in urls.items() if url in values and not values[url]}
 
     def baselines(self) -> Mapping[str, float]:
         """Yardsticks to print beside the scores, such as `random_success`."""

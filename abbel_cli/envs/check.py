@@ -5,6 +5,7 @@ import json
 import random
 import signal
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
@@ -17,7 +18,7 @@ from abbel_cli.agent.episode import Play
 from abbel_cli.agent.records import Kind, Message, Reply
 from abbel_cli.engines.base import Ruler
 from abbel_cli.engines.clients import Clients
-from abbel_cli.envs.base import Action, Environment, Game, Split
+from abbel_cli.envs.base import TOOL_ERROR, Environment, Game, Split
 from abbel_cli.envs.opening import example_game, open_environment
 from abbel_cli.errors import AbbelError
 from abbel_cli.progress import Progress
@@ -116,6 +117,7 @@ class _Check:
             else:
                 await self._episodes_repeat(env, fresh)
             self._endings()
+            self._failing_tools()
 
     def _starts_repeat(self, env: Environment, fresh: Environment) -> bool:
         for split, index in self.cases:
@@ -165,7 +167,7 @@ class _Check:
         self.findings.episodes += 1
         if play.broken:
             self.found(play.broken.rule, play.broken.detail)
-        elif episode.failed:
+        elif episode.error:
             self.found(RAISES, f"{split} task {index} failed with\n{episode.error}")
         if env.draw(split, index, self.settings.seed) != task:
             self.found(SHARED, f"playing changed {split} task {index}, which other episodes use too; copy it first.")
@@ -177,7 +179,7 @@ class _Check:
         return _Trial(opening, {**course, "the ending": episode.end, "the reward": episode.reward}, used_global)
 
     def _endings(self) -> None:
-        plays = [play for play in self.plays if not play.episode.failed]
+        plays = [play for play in self.plays if not play.episode.error]
         finished = any(play.episode.end == "finished" for play in plays)
         if not plays:
             return
@@ -190,6 +192,20 @@ class _Check:
         elif not finished:
             self.findings.notes.append("No `step` returned done=True; only `max_turns` ended these episodes.")
 
+    def _failing_tools(self) -> None:
+        results = defaultdict(list)
+        for play in self.plays:
+            for turn in play.episode.turns:
+                if turn.valid and turn.tag in play.game.tool_tags:
+                    results[turn.tag].append(turn.observation)
+        for tool, seen in results.items():
+            if all(text.startswith(TOOL_ERROR) for text in seen):
+                evidence = f"every call of {tool} failed, the first with {seen[0]:.300}"
+                if self.actions:
+                    self.found(RAISES, evidence)
+                else:
+                    self.findings.notes.append(f"With made-up arguments, {evidence}; try real ones with --action.")
+
     def _wind_alarm(self) -> None:
         signal.setitimer(signal.ITIMER_REAL, self.timeout, self.timeout)
 
@@ -198,9 +214,8 @@ class _Check:
         await asyncio.sleep(0)  # As under a real engine, other episodes take their turns in between.
         rng = random.Random(seed)
         if self.actions:
-            text = rng.choice(self.actions)
-            action = Action(*self.settings.prompts.read(text, False, game.action_tags) or (game.action_tags[0], text))
-        elif game.defines("teacher_action") and rng.random() < 0.75:
+            return self.settings.prompts.typed(rng.choice(self.actions), game.grammar)
+        if game.defines("teacher_action") and rng.random() < 0.75:
             action = game.teacher_action(rng)
         else:
             action = game.trial_action(rng)

@@ -30,6 +30,8 @@ from abbel_cli import (
 from abbel_cli.tracebacks import BrokenRule
 
 DEFAULT_MAX_TURNS = 20
+_ROUNDING = 1e-6
+_REFUSED_STEP = -1.0
 
 
 class GymEnvironment(Environment):
@@ -37,7 +39,7 @@ class GymEnvironment(Environment):
 
     class Settings(Environment.Settings):
         max_turns: int | None = Field(None, ge=1, description="Steps in an episode; by default the game's, or 20.")
-        success_reward: float = Field(1.0, description="A last step that earns this much is a success.")
+        success_reward: float = Field(1.0, description="Ending on this reward, or this total, is a success.")
         unfinished_reward: float = Field(-0.1, description="Added when slips or overflow end an episode early.")
         threads: bool = Field(False, description="Step in threads, for games that wait and seed their own generator.")
 
@@ -50,6 +52,9 @@ class GymEnvironment(Environment):
     def encode(self, action: str) -> str:
         """What `step` is given for the agent's action."""
         return action
+
+    def scoring_rule(self) -> str:
+        return "turns that are not played count as empty actions"
 
     def draw(self, split: Split, index: int, seed: int) -> Task:
         return {"seed": derive_seed(seed, split, index) % 2**32}
@@ -128,18 +133,34 @@ class GymGame(Game):
         return str(self.info.get("suffix", ""))
 
     async def step(self, action: Action) -> Observation:
-        result = await self._call(self.inner.step, self.env.encode(action.text))
-        names = "observation, reward, terminated, truncated, info"
-        seen, reward, terminated, truncated, self.info = _parts(result, "step", names)
+        seen, reward, terminated, truncated, self.info = await self._step(action.text)
         self.total += float(reward)
         said = self.info.get("success", self.info.get("is_success"))
-        self.won = bool(terminated and reward >= self.settings.success_reward if said is None else said)
+        earned = max(reward, self.total if reward > 0 else reward) + _ROUNDING
+        self.won = bool(terminated and earned >= self.settings.success_reward if said is None else said)
         return Observation(str(seen), done=bool(terminated or truncated))
 
+    async def _step(self, action: str) -> tuple[Any, ...]:
+        result = await self._call(self.inner.step, self.env.encode(action))
+        return _parts(result, "step", "observation, reward, terminated, truncated, info")
+
     async def score(self, episode: Episode) -> Score:
-        """Without `unfinished_reward`, never acting would beat a game's own penalty for a malformed action."""
-        played_out = episode.end in ("finished", "out_of_turns")
-        return Score(self.total + (0 if played_out else self.settings.unfinished_reward), self.won)
+        if episode.end in ("finished", "out_of_turns"):
+            return Score(self.total, self.won)
+        return Score(self.total + await self._forfeit() + self.settings.unfinished_reward)
+
+    async def _forfeit(self) -> float:
+        """Returns what the game charges for empty actions in the remaining turns, so that not acting never pays."""
+        cost = 0.0
+        for left in range(self.max_turns - self.turns_used, 0, -1):
+            try:
+                _, reward, terminated, truncated, _ = await self._step("")
+            except (ValueError, LookupError, TypeError, AssertionError):  # It takes legal actions only.
+                return cost + left * _REFUSED_STEP
+            cost += min(float(reward), 0)
+            if terminated or truncated:
+                break
+        return cost
 
     async def close(self) -> None:
         if hasattr(self.inner, "close"):

@@ -103,7 +103,7 @@ class QA(Environment):
         return [task for count in self.settings.counts for task in self.questions.tasks(split, count, 0)]
 
     def draw(self, split: Split, index: int, seed: int) -> Task:
-        """Each pass over the questions groups them anew."""
+        """Each pass of training groups the questions anew. Tests repeat their groups, so no two tasks overlap."""
         index, which = divmod(index, len(self.settings.counts))
         count = self.settings.counts[which]
         if not (size := self.questions.task_count(split, count)):
@@ -112,12 +112,21 @@ class QA(Environment):
                 "lower --objectives, or prepare data with more in that split."
             )
         epoch, place = divmod(index, size)
-        return self.questions.tasks(split, count, derive_seed(seed, split, epoch))[place]
+        return self.questions.tasks(split, count, derive_seed(seed, split, 0 if split == "test" else epoch))[place]
 
     def start(self, task: Task, rng: random.Random) -> Game:
         turns = self.settings.max_turns or (6 if len(task["questions"]) <= 4 else 20)
         taught = any(task["gold"]) or self.questions.task_count("warm-start", len(task["questions"]))
         return (TaughtQuiz if taught else Quiz)(task, self.retriever, turns, self.settings.topk)
 
+    def idle_settings(self) -> Mapping[str, str]:
+        probes = (
+            {"nprobe": "a compressed dense index"}
+            if self.settings.retriever_url or not (self.settings.compression or self.settings.index)
+            else {}
+        )
+        return {**super().idle_settings(), **probes}
+
     def data_files(self) -> Sequence[Path]:
-        return [*self.questions.files, *self._searched]
+        source = [self.settings.data] if self.settings.data and self.settings.data.is_file() else []
+        return [*self.questions.files, *self._searched, *source]

@@ -2,10 +2,8 @@
 
 import random
 from collections.abc import Sequence
-from typing import get_args
 
 from abbel_cli import Action, Episode, Game, Observation, Score, Task, exact_match, f1, normalize
-from abbel_cli.agent.records import End
 from abbel_cli.retrieval.base import Hit, Retriever
 
 INSTRUCTIONS = """\
@@ -32,6 +30,7 @@ class Quiz(Game):
         self.instructions = INSTRUCTIONS.format(turns=max_turns)
         self.task = f"Question{'s' * (len(self.questions) > 1)}: {'; '.join(self.questions)}"
         self.answer, self.searches, self.retries = "", 0, 0
+        self.unread: tuple[str, Sequence[Hit]] = "", ()
 
     @property
     def turns_left(self) -> int:
@@ -54,12 +53,9 @@ class Quiz(Game):
             return Observation("No turn is left to use a search.")
         [hits] = await self.retriever.search([action.text], self.topk, self._count_retry)
         self.searches += 1
-        self.read(action.text, hits)
+        self.unread = action.text, hits
         lines = (f"Doc {rank}(Title: {hit.title}) {' '.join(hit.text.split())}" for rank, hit in enumerate(hits, 1))
         return Observation("\n".join(lines) or "No passage matches that query.")
-
-    def read(self, query: str, hits: Sequence[Hit]) -> None:
-        """For the teacher."""
 
     def _count_retry(self) -> None:
         self.retries += 1
@@ -76,7 +72,6 @@ class Quiz(Game):
             f"em_{self.source}": em,
             "searches": self.searches,
             "retriever_retries": self.retries,
-            **{f"end_{end}": episode.end == end for end in get_args(End) if end != "error"},
         }
         if em:  # The paper averages its token figures over these episodes alone.
             metrics["scored_peak_tokens"] = max(episode.peak_tokens - episode.fixed_tokens, 0)
@@ -101,13 +96,15 @@ class TaughtQuiz(Quiz):
         open_ones = [n for n, queries in enumerate(self.untried) if queries and n not in self.found]
         return min(open_ones, key=self.tries.__getitem__, default=None)
 
-    def read(self, query: str, hits: Sequence[Hit]) -> None:
+    def shown(self, text: str) -> None:
+        (query, hits), self.unread = self.unread, ("", ())
+        passages = [line.partition("(Title: ")[2] for line in text.splitlines()]
         if (n := self._next()) is None or query != self.untried[n][0]:
             return
-        self.titles_read |= {hit.title.removeprefix('"').removesuffix('"') for hit in hits}
+        self.titles_read |= {hit.title.removeprefix('"').removesuffix('"') for hit, _ in zip(hits, passages)}
         self.untried[n] = [title for title in self.untried[n][1:] if title not in self.titles_read]
         self.tries[n] += 1
-        text = f" {normalize(' '.join(hit.passage['contents'] for hit in hits))} "
+        text = f" {normalize(' '.join(passages))} "
         for alias in self.targets[n]:
             is_inferred = normalize(alias) in ("yes", "no")
             if self.titles_read >= set(self.gold[n]) if is_inferred else f" {normalize(alias)} " in text:

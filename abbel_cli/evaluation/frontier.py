@@ -21,7 +21,7 @@ from abbel_cli.settings.recipe import Recipe, Setup, load_recipe, merge, validat
 from abbel_cli.settings.schema import EvalSettings, PlaySettings
 
 MODES = ("history", "both", "belief")
-DEFAULTS = {
+DEFAULTS: dict[str, Any] = {
     "base_url": OPENROUTER_URL,
     "episodes": 40,
     "concurrency": 100,
@@ -75,9 +75,12 @@ class FrontierRequest:
         for recipe, model, mode in product(recipes, dict.fromkeys(self.models), modes):
             foreign = of_games - recipe.env_class.Settings.model_fields.keys()
             flags = {name: value for name, value in self.flags.items() if name not in foreign}
-            defaults = {**DEFAULTS, "prompts": frontier_prompts(model, mode, self.belief_words)}
-            defaults |= _server_defaults(recipe, merge(DEFAULTS, recipe.values, recipe.test, flags))
-            yield replace(recipe, values=merge(defaults, recipe.values)), {**flags, "model": model, "mode": mode}
+            defaults = DEFAULTS | _server_defaults(recipe, merge(DEFAULTS, recipe.values, recipe.test, flags))
+            prompts = {"prompts": frontier_prompts(model, mode, self.belief_words)}
+            if self.belief_words:  # The command gives this prompt, so a folder that recorded another refuses it.
+                defaults["prompts"] = {"belief": prompts["prompts"]["belief"]}
+            filled = replace(recipe, values=merge(defaults, recipe.values), defaults=prompts)
+            yield filled, {**flags, "model": model, "mode": mode}
 
 
 def _server_defaults(recipe: Recipe, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -96,8 +99,11 @@ async def _jobs(request: FrontierRequest, rows: Rows) -> list[RowJob]:
     jobs = []
     for recipe, flags in request.cells():
         jobs += await rows.jobs(recipe, flags, request.folder, flags["model"])
+    rows.refuse_idle(jobs, request.flags)
+    if request.belief_words and not any(job.setup.settings.writes_beliefs for job in jobs):
+        raise UserError("--belief-words would have no effect, since it needs a mode with beliefs; drop it.")
     for job in {job.cell.env: job for job in jobs if isinstance(job.env, PaprikaEnvironment)}.values():
-        if (size := len(job.env.tasks("test"))) < job.setup.settings.episodes:
+        if (size := len(job.env.tasks(job.setup.settings.split))) < job.setup.settings.episodes:
             rows.progress.note(f"{job.cell.env} has only {size} instances, so some are played more than once.")
     return jobs
 
@@ -129,8 +135,12 @@ async def call_bounds(request: FrontierRequest, progress: Progress) -> list[dict
     bounds = []
     async with Clients(progress) as clients:
         for job in await _jobs(request, _DryRows(clients)):
-            turns, episodes = (await example_game(job.env, "test", clients)).max_turns, len(job.missing)
-            agent = episodes * job.setup.settings.call_limit(turns, training=False)
+            settings, episodes = job.setup.settings, len(job.missing)
+            game = await example_game(job.env, settings.split, clients)
+            turns, limits = game.max_turns, settings.call_limits(game.max_turns, training=False)
+            actions = turns if game.invalid_spends_turn else limits.actions
+            beliefs = actions + limits.belief_retries if settings.writes_beliefs else 0
+            agent = episodes * min(limits.calls, actions + beliefs)
             others = episodes * turns * getattr(job.env, "calls_per_turn", 0)
             about = {"env": job.cell.env, "model": job.cell.model, "mode": job.cell.mode, **job.cell.variant}
             bounds.append(

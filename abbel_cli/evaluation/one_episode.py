@@ -13,6 +13,7 @@ from abbel_cli.errors import AbbelError
 from abbel_cli.evaluation.rows import served_player
 from abbel_cli.progress import Progress
 from abbel_cli.runs.folder import Run
+from abbel_cli.settings.effects import changed_among, idle_settings, refuse_idle
 from abbel_cli.settings.recipe import Recipe
 from abbel_cli.settings.schema import EvalSettings
 
@@ -31,12 +32,14 @@ async def play_one(
     async with Clients(progress) as clients:
         clients.follow(setup.settings)
         env = await open_environment(setup, clients)
-        await example_game(env, "test", clients)
+        await example_game(env, setup.settings.split, clients)
+        given = changed_among(flags, setup.settings, setup.env_settings)
+        refuse_idle(given, {**idle_settings(setup.settings, clients.uses_servers), **env.idle_settings()})
         name, who = ("you", player(setup.settings)) if player else await _model_player(setup.settings, clients)
-        play = Play(env, who, setup.settings, "test", index, observer=observer)
+        play = Play(env, who, setup.settings, setup.settings.split, index, observer=observer)
         play.episode.model = name
         episode = await play.run()
-    if episode.failed:
+    if episode.error:
         raise AbbelError(f"The episode failed:\n{episode.error}")
     return episode
 

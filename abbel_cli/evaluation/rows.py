@@ -1,12 +1,13 @@
 """Playing what summary rows still need. Local and hosted models both come through here."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from itertools import chain
 from math import fsum
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from abbel_cli.agent.batch import play_all
 from abbel_cli.agent.episode import Play
@@ -17,13 +18,22 @@ from abbel_cli.engines.receipts import Tab
 from abbel_cli.envs.base import Environment
 from abbel_cli.envs.opening import example_game, open_environment
 from abbel_cli.errors import AbbelError, UserError, require
+from abbel_cli.evaluation.diagnosis import diagnose
 from abbel_cli.evaluation.store import Cell, EvalStore
 from abbel_cli.ranks.world import WORLD
+from abbel_cli.runs.fingerprint import Fingerprint
 from abbel_cli.runs.folder import Run
 from abbel_cli.runs.tracking import Tracker
 from abbel_cli.seeds import derive_seed
+from abbel_cli.settings.effects import changed_among, idle_settings, refuse_idle
 from abbel_cli.settings.recipe import Recipe, Setup
 from abbel_cli.settings.schema import EvalSettings
+from abbel_cli.tracebacks import fault_site
+
+if TYPE_CHECKING:
+    from abbel_cli.evaluation.subjects import Subject
+
+_MOST_FAILURES_SHOWN = 3
 
 
 @dataclass
@@ -34,26 +44,28 @@ class RowJob:
     cell: Cell
     setup: Setup[EvalSettings]
     env: Environment
-    weights: str | None = None
-    """The fingerprint of a local model."""
+    fingerprint: Fingerprint
+    run: Run | None = None
     missing: list[int] = field(init=False)
 
     def __post_init__(self) -> None:
-        free = [*self.setup.addresses(), *(["model"] if self.cell.run else [])]
-        self.missing = WORLD.on_leader(
-            lambda: self.store.missing(self.cell, self.settings, self.env.data_files(), free)
-        )
+        values, free = self.setup.values(), [*self.setup.addresses(), *(["model"] if self.run else [])]
+        self.missing = WORLD.on_leader(lambda: self.store.missing(self.cell, values, self.fingerprint, free))
 
-    @property
-    def settings(self) -> dict[str, Any]:
-        return {**self.setup.values(), "weights": self.weights}
+    def record(self) -> dict[str, Any]:
+        """Returns what the row's folder keeps of it. With its run's record, it needs no name to be known by."""
+        record = {"settings": self.setup.values(), "fingerprint": asdict(self.fingerprint)}
+        trained = (
+            {"run": {name: self.run.info()[name] for name in ("id", "settings", "fingerprint")}} if self.run else {}
+        )
+        return {**record, "baselines": dict(self.env.baselines()), **trained}
 
 
 class _RowPlay(Play):
     """An episode that ends up in its row's folder, as does each reply that a server gives for it."""
 
     def __init__(self, job: RowJob, player: Player, index: int) -> None:
-        super().__init__(job.env, player, job.setup.settings, "test", index)
+        super().__init__(job.env, player, job.setup.settings, job.setup.settings.split, index)
         self.job = job
         job.cell.label(self.episode)
 
@@ -75,6 +87,11 @@ async def served_player(settings: EvalSettings, clients: Clients) -> Player:
     return ModelPlayer(engine, settings, writer)
 
 
+def _look_up(store: EvalStore, cell: Cell, weights: str | None, run: Run | None) -> tuple[Cell, dict[str, Any]]:
+    cell = store.stored_as(cell, weights, run)
+    return cell, store.recorded_settings(cell)
+
+
 class Rows:
     """The rows of one command, with the folders and environments that they share."""
 
@@ -85,6 +102,8 @@ class Rows:
         """For each folder, the run that it is about."""
         self._tracked: dict[Path, EvalSettings] = {}
         self._envs: dict[str, Environment] = {}
+        self._chats: set[object] = set()
+        """Kept, so that checkpoints share their tokenizer."""
 
     async def jobs(
         self,
@@ -92,11 +111,10 @@ class Rows:
         flags: Mapping[str, Any],
         out: Path,
         model: str,
-        weights: str | None = None,
-        step: int | None = None,
+        subject: "Subject | None" = None,
         run: Run | None = None,
     ) -> list[RowJob]:
-        """One for each of the environment's variants."""
+        """Returns one for each of the environment's variants. `subject` is the model, unless a server plays."""
         setup, jobs = recipe.for_evaluation(flags), []
         self.clients.follow(setup.settings)
         if WORLD.size > 1 and (setup.settings.base_url or setup.settings.max_cost):
@@ -106,20 +124,36 @@ class Rows:
             self._tracked.setdefault(out, setup.settings)
         if run:
             self.runs.setdefault(out, run)
+        if out not in self.stores:
+            self.stores[out] = self.open_store(out)
+        weights, step = (subject.fingerprint(), subject.step) if subject else (None, None)
+        self._chats.add(chat := subject.chat(setup.settings.template_date) if subject else None)
         for variant in setup.env_class.variants(setup.env_settings):
-            varied = recipe.for_evaluation({**flags, **variant})
+            cell = Cell(
+                setup.env_class.name, model, setup.settings.mode, step, run.name if run else None, dict(variant)
+            )
+            cell, recorded = WORLD.on_leader(partial(_look_up, self.stores[out], cell, weights, run))
+            varied = (recipe.continuing(recorded) if recorded else recipe).for_evaluation({**flags, **variant})
             if (key := varied.target + varied.env_settings.model_dump_json()) not in self._envs:
                 self._envs[key] = await self.open_environment(varied)
-            if out not in self.stores:
-                self.stores[out] = self.open_store(out)
-            env = self._envs[key]
-            cell = Cell(env.name, model, varied.settings.mode, step, run.name if run else None, dict(variant))
-            jobs.append(RowJob(self.stores[out], cell, varied, env, weights))
+            fingerprint = Fingerprint.of(varied, self._envs[key], weights, chat.fingerprint if chat else None)
+            jobs.append(RowJob(self.stores[out], cell, varied, self._envs[key], fingerprint, run))
         return jobs
+
+    def refuse_idle(self, jobs: Sequence[RowJob], flags: Mapping[str, Any]) -> None:
+        """Refuses a flag that would affect none of the rows, unless they continue stored ones."""
+        if not jobs or any(len(job.missing) < job.setup.settings.episodes for job in jobs):
+            return
+        idle, given, effective = dict[str, str](), set[str](), set[str]()
+        for job in jobs:
+            own = {**idle_settings(job.setup.settings, self.clients.uses_servers), **job.env.idle_settings()}
+            changed = changed_among(flags, job.setup.settings, job.setup.env_settings)
+            idle, given, effective = idle | own, given | changed, effective | (changed - own.keys())
+        refuse_idle(given - effective, idle)
 
     async def open_environment(self, setup: Setup[EvalSettings]) -> Environment:
         env = await open_environment(setup, self.clients)
-        await example_game(env, "test", self.clients)
+        await example_game(env, setup.settings.split, self.clients)
         return env
 
     def open_store(self, out: Path) -> EvalStore:
@@ -143,7 +177,7 @@ class Rows:
     async def play(self, cast: Sequence[tuple[RowJob, Player]]) -> None:
         """All the rows at once, task by task, so that a job which stops early leaves rows that can be compared."""
         for job, _ in cast:
-            job.store.begin(job.cell, job.settings, job.env.data_files(), job.env.baselines())
+            job.store.begin(job.cell, job.record())
         order = sorted((index, row) for row, (job, _) in enumerate(cast) for index in job.missing)
         plays = (_RowPlay(*cast[row], index) for index, row in WORLD.mine(order))
         handed_over: list[Episode] = []
@@ -177,8 +211,13 @@ class Rows:
         everything = [row for some in rows.values() for row in some]
         if errors := sum(row["errors"] for row in everything):
             self.progress.note(
-                f"Episodes that failed are left out of the means ({errors}); repeat the command to play them."
+                f"Episodes that an outage ended are left out of the means ({errors}); repeat the command to play them."
             )
+        failures = {fault_site(error): error for store in self.stores.values() for error in store.failures()}
+        for error in list(failures.values())[:_MOST_FAILURES_SHOWN]:
+            self.progress.note(f"An episode failed with\n{error}")
+        for advice in diagnose(everything).values():
+            self.progress.note(advice)
         return everything
 
     def _tell_spending(self) -> None:

@@ -2,16 +2,15 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
-from functools import cache
 
 from abbel_cli.agent.players import ModelPlayer
 from abbel_cli.engines.base import Engine
-from abbel_cli.engines.chat import ChatFormat
 from abbel_cli.engines.clients import Clients
 from abbel_cli.engines.launch import choose_engine, open_sampler, split_engine
 from abbel_cli.engines.local import LocalEngine
 from abbel_cli.engines.sampler import Sampler
 from abbel_cli.errors import UserError
+from abbel_cli.evaluation.engine_check import EngineCheck
 from abbel_cli.evaluation.subjects import Subject
 from abbel_cli.models.budget import Budget
 from abbel_cli.models.machine import Machine
@@ -28,7 +27,8 @@ class Stage(ExitStack):
         self.clients, self.lora_rank, self.context = clients, lora_rank, context
         self._started: tuple[object, ...] | None = None
         self._loaded: ModelSource | None = None
-        self._chat = cache(lambda source: ChatFormat(source.folder, source.name))
+        self._check: EngineCheck | None = None
+        """The embedded engine needs none: it is the stock model, and refuses an adapter that does not fit."""
 
     @staticmethod
     def at_once(settings: EvalSettings) -> int:
@@ -38,20 +38,26 @@ class Stage(ExitStack):
     @asynccontextmanager
     async def players(self, cast: Sequence[tuple[Subject, EvalSettings]]) -> AsyncIterator[list[ModelPlayer]]:
         """A player for each subject. They must share one base model."""
-        base, chat = cast[0][0].base, self._chat(cast[0][0].base)
+        base = cast[0][0].base
         for subject, settings in cast:
             if (settings.max_reply_tokens or 0) >= base.context:
                 raise UserError(f"{base.name} holds {base.context} tokens in all; lower --max-reply-tokens.")
             self.lora_rank = max(self.lora_rank, subject.lora_rank)
             self.context = max(self.context, settings.context)
-        sampler = self._sampler_for(base, cast[0][1])
+        sampler = await self._sampler_for(cast[-1][0], cast[0][1])
         with ExitStack() as adapters:
             for folder in {subject.adapter.folder for subject, _ in cast if subject.adapter}:
                 sampler.backend.load_adapter(str(folder), folder)
                 adapters.callback(sampler.backend.drop_adapter, str(folder))
+            if cast[-1][0].adapter and self._check:
+                await self._check.adapter(cast[-1][0])
             players = []
             for subject, settings in cast:
-                engine = LocalEngine(sampler, chat, str(subject.adapter.folder) if subject.adapter else None)
+                engine = LocalEngine(
+                    sampler,
+                    subject.chat(settings.template_date),
+                    str(subject.adapter.folder) if subject.adapter else None,
+                )
                 players.append(ModelPlayer(engine, settings, await self._writer(subject, settings, engine)))
             yield players
 
@@ -63,8 +69,8 @@ class Stage(ExitStack):
             return await self.clients.model(settings.belief_model or str(start.folder))
         return engine.with_adapter(None)
 
-    def _sampler_for(self, base: ModelSource, settings: EvalSettings) -> Sampler:
-        machine = Machine.detect(settings.precision)
+    async def _sampler_for(self, subject: Subject, settings: EvalSettings) -> Sampler:
+        base, machine = subject.base, Machine.detect(settings.precision)
         kind = choose_engine(settings.engine, machine)
         compile = settings.compiles_for(settings.episodes)
         limits = (self.lora_rank, self.context) if kind == "vllm" else compile
@@ -78,9 +84,13 @@ class Stage(ExitStack):
             )
             budget = split_engine(budget, kind, settings.tensor_parallel, lambda b: b.engine < 0.9 * machine.memory)
             self._sampler = self.enter_context(open_sampler(kind, budget, self.context, ADAPTERS_AT_ONCE))
-            self._started = wanted
+            self._started, self._loaded = wanted, None
+            self._check = EngineCheck(self._sampler, machine) if kind == "vllm" else None
         elif base != self._loaded:
+            self._loaded = None
             self._sampler.backend.load_model(base)
+        if self._check and base != self._loaded:
+            await self._check.model(subject)
         self._sampler.backend.clear_cache()
         self._loaded = base
         return self._sampler

@@ -1,7 +1,8 @@
 """One `abbel eval`: every checkpoint of some runs, or one model, on the same seeded tasks."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
@@ -15,6 +16,7 @@ from abbel_cli.files import unused
 from abbel_cli.progress import Progress
 from abbel_cli.ranks.world import WORLD
 from abbel_cli.runs.folder import Run
+from abbel_cli.settings.paths import relocated
 from abbel_cli.settings.recipe import Recipe, load_recipe
 
 if TYPE_CHECKING:
@@ -83,6 +85,7 @@ class _Sweep:
         self.rows = Rows(clients)
         self.problems: dict[str, None] = {}
         self._stage: Stage | None = None
+        self._pruned: set[Path] = set()
 
     async def one_model(self, model: str | None = None) -> None:
         model = model or self.request.flags.get("model")
@@ -94,7 +97,9 @@ class _Sweep:
         if settings.base_url and settings.model:
             # Replies may cost money, so the same command finds its folder again.
             out = self.request.out or Path("evals") / folder_name(recipe.name, self.request.flags, settings.base_url)
-            return await self.rows.play_served(await self.rows.jobs(recipe, flags, out, settings.model))
+            jobs = await self.rows.jobs(recipe, flags, out, settings.model)
+            self.rows.refuse_idle(jobs, self.request.flags)
+            return await self.rows.play_served(jobs)
         out = self.request.out or unused(Path("evals") / recipe.name)
         from abbel_cli.evaluation.subjects import model_subject
         from abbel_cli.models.defaults import default_model
@@ -103,19 +108,21 @@ class _Sweep:
         subject = model_subject(settings.model or default_model(Machine.detect()), settings.revision)
         if not settings.model:
             self.progress.note(f"Chosen for this machine: model {subject.name}.")
-        jobs = await self.rows.jobs(recipe, {**flags, "model": subject.name}, out, subject.name, subject.fingerprint())
+        jobs = await self.rows.jobs(recipe, {**flags, "model": subject.name}, out, subject.name, subject)
+        self._refuse_changed_inputs(run, jobs)
         await self._play([(subject, job) for job in jobs])
 
     async def checkpoints(self) -> None:
-        runs: dict[Path, list[int]] = {}
+        runs: dict[Path, set[int | None]] = {}
+        """For each run its chosen steps, with None standing for all."""
         for path in self.request.ckpts:
             run, step = Run.holding(path)
             if run and step is not None:
-                runs.setdefault(run.path, []).append(step)
+                runs.setdefault(run.path, set()).add(step)
             elif any((path / name).exists() for name in ("config.json", "adapter_config.json")):
                 await self.one_model(str(path))
             elif Run(path).exists:
-                runs[path.resolve()] = list(self.request.steps)
+                runs.setdefault(path.resolve(), set()).update(self.request.steps or [None])
             else:
                 self.problems[f"{path} is not a run folder or a checkpoint; name the --out of an `abbel train`."] = None
         if len({path.name for path in runs}) < len(runs) and (self.request.out or WORLD.size > 1):
@@ -133,30 +140,70 @@ class _Sweep:
             await asyncio.sleep(WATCH_EVERY_S)
 
     async def _new_work(
-        self, run: Run, chosen: Sequence[int], seen: set[tuple[Path, int]], training: bool
+        self, run: Run, chosen: set[int | None], seen: set[tuple[Path, int]], training: bool
     ) -> list[tuple["Subject", RowJob]]:
         from abbel_cli.evaluation.subjects import checkpoint_subject
 
         recipe, work, saved = self.request.recipe_for(run), [], WORLD.on_leader(run.checkpoints.steps)
         out = self.request.out or run.path / "eval" / _folder_name(self.request)
-        for step in sorted(set(chosen) or {0, *saved}):
+        for step in sorted({step for step in chosen if step is not None} | ({0, *saved} if None in chosen else set())):
             coming = training and step not in saved and (step or run.info()["settings"]["warm_start_steps"])
             if (run.path, step) in seen or coming:
                 continue
             seen.add((run.path, step))
             try:
                 subject = checkpoint_subject(run, step)
-                weights = subject.fingerprint()
-            except UserError as problem:
-                self.problems[str(problem)] = None
+                subject.fingerprint()
+            except (UserError, FileNotFoundError) as problem:
+                if not (step in saved and self._was_pruned(run.checkpoints.path(step))):
+                    self.problems[str(problem)] = None
                 continue
-            jobs = await self.rows.jobs(recipe, self.request.flags, out, subject.name, weights, step, run)
+            jobs = []
+            with self._unless_pruned([subject]):
+                jobs = await self.rows.jobs(recipe, self.request.flags, out, subject.name, subject, run)
+            self._refuse_changed_inputs(run, jobs)
             work += [(subject, job) for job in jobs]
         return work
+
+    def _refuse_changed_inputs(self, run: Run | None, jobs: Sequence[RowJob]) -> None:
+        """Changed data could put training tasks into a run's test. Changed code has to be named as the TARGET."""
+        if run is None or not jobs:
+            return
+        trained, now = run.fingerprint(), jobs[0].fingerprint
+        for file, digest in trained.data.items():
+            if now.data.get(moved := relocated(file, run.path), digest) != digest:
+                raise UserError(
+                    f"The data in {moved} has changed since {run.path} was trained on it; "
+                    "restore it, or name other data under another path."
+                )
+        known = {Path(file).name: digest for file, digest in trained.code.items()}
+        edited = [f for f, h in now.code.items() if Path(f).name in known and h not in trained.code.values()]
+        if edited and not self.request.target:
+            raise UserError(
+                f"The code in {edited[0]} has changed since {run.path} was trained; "
+                f"restore it from {run.path / 'code'}, or name {jobs[0].setup.target} as the TARGET to test with it."
+            )
+
+    def _was_pruned(self, checkpoint: Path) -> bool:
+        if (gone := not checkpoint.exists()) and checkpoint not in self._pruned:
+            self._pruned.add(checkpoint)
+            self.progress.note(f"{checkpoint} was removed before it could be evaluated; raise --keep-checkpoints.")
+        return gone
+
+    @contextmanager
+    def _unless_pruned(self, subjects: Sequence["Subject"]) -> Iterator[None]:
+        """A run that is still training may remove a checkpoint at any moment."""
+        try:
+            yield
+        except Exception:
+            if not any(self._was_pruned(subject.folder) for subject in subjects):
+                raise
 
     async def _play(self, work: list[tuple["Subject", RowJob]]) -> None:
         from abbel_cli.evaluation.stage import Stage
 
+        if self._stage is None:
+            self.rows.refuse_idle([job for _, job in work], self.request.flags)
         if not (work := [(subject, job) for subject, job in work if job.missing]):
             return
         if self._stage is None:
@@ -171,8 +218,12 @@ class _Sweep:
             pairs = list(group)
             for start in range(0, len(pairs), size):
                 batch = pairs[start : start + size]
-                async with self._stage.players([(subject, job.setup.settings) for subject, job in batch]) as players:
-                    await self.rows.play([(job, player) for (_, job), player in zip(batch, players)])
+                while batch := [pair for pair in batch if pair[1].missing and not self._was_pruned(pair[0].folder)]:
+                    with self._unless_pruned([subject for subject, _ in batch]):
+                        async with self._stage.players(
+                            [(subject, job.setup.settings) for subject, job in batch]
+                        ) as players:
+                            await self.rows.play([(job, player) for (_, job), player in zip(batch, players)])
 
 
 def _folder_name(request: EvalRequest) -> str:

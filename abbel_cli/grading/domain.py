@@ -10,7 +10,6 @@ from statistics import fmean
 
 from abbel_cli.agent.batch import gather
 from abbel_cli.agent.memory import user
-from abbel_cli.agent.tags import without_reasoning
 from abbel_cli.engines.base import Engine, Sampling
 from abbel_cli.envs.posterior import Candidates, Posterior
 from abbel_cli.errors import PromptTooLong, ServiceError
@@ -57,7 +56,7 @@ class BeliefParser:
         room = 64 + len(json.dumps(dict.fromkeys(slots, values)))
         try:
             reply = await self.engine.generate([user(prompt)], Sampling(seed=0, temperature=0, max_tokens=room))
-            text = without_reasoning(reply.reply)
+            text = reply.answer
             answer = json.loads(text[text.index("{") : text.rindex("}") + 1])
             found = {slot: [str(value) for value in answer[slot]] for slot in slots if isinstance(answer[slot], list)}
         except (PromptTooLong, ValueError, KeyError):

@@ -10,9 +10,10 @@ from abbel_cli.agent.memory import Bottleneck, user
 from abbel_cli.agent.records import Call, Pair
 from abbel_cli.engines.local import LocalEngine
 from abbel_cli.envs.base import Action
-from abbel_cli.errors import PromptTooLong, ServiceError
+from abbel_cli.errors import AbbelError, PromptTooLong, ServiceError
 from abbel_cli.grading.case import BeliefCase, Grader
 from abbel_cli.settings.schema import TrainSettings
+from abbel_cli.tracebacks import BrokenRule, describe_failure
 
 
 class PairGrading(Observer):
@@ -94,12 +95,17 @@ class PairGrading(Observer):
         )
         try:
             grade = await self.grader(case)
+            if grade is not None and not math.isfinite(grade):
+                raise BrokenRule("non-finite grade", f"the grader returned {grade}; return None to abstain.")
         except (ServiceError, PromptTooLong):
+            return None
+        except AbbelError:
+            raise
+        except Exception as error:  # It drops the pair. The episode's own reward stands.
+            play.episode.error = describe_failure(error)
             return None
         if grade is None:
             return None
-        if not math.isfinite(grade):
-            raise ValueError(f"the grader returned {grade}; return None to abstain")
         floor, ceiling = self.settings.grade_floor, self.settings.grade_ceiling
         return float(min(max(grade, -math.inf if floor is None else floor), math.inf if ceiling is None else ceiling))
 
@@ -111,7 +117,7 @@ async def _side_call(play: Play, written: WrittenBelief, messages: list[dict[str
 
 async def _answer(play: Play, written: WrittenBelief, belief: str) -> float:
     memory = Bottleneck(play.memory.brief, play.settings)
-    memory.believe("", belief)
+    memory.belief = belief
     call = await _side_call(play, written, memory.action_messages(play.game.answer_hint()))
-    found = play.settings.prompts.read(call.reply, call.cut_off, play.game.action_tags)
+    found = play.settings.prompts.read(call, play.game.grammar)
     return await play.game.score_answer(Action(*found)) if found else 0.0

@@ -1,6 +1,5 @@
 """Finding a model's files, in a folder or on the hub. Only safetensors are read, and no model's code is run."""
 
-import hashlib
 import json
 import re
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from abbel_cli.errors import UserError, first_line
+from abbel_cli.hashing import weights_hash
 
 ADAPTER_CONFIG = "adapter_config.json"
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
@@ -62,6 +62,8 @@ class ModelSource:
             raise UserError(f"transformers cannot read {self.name} ({first_line(error)}); use another model.") from None
         if kernel := next(_hub_kernels(config), None):
             raise UserError(f"{self.name} names the code {kernel} on the hub; remove that from its config.json.")
+        if getattr(config, "quantization_config", None):
+            raise UserError(f"{self.name} is quantised, and abbel computes in bf16 or fp32; use its original weights.")
         return config
 
     @property
@@ -81,6 +83,11 @@ class ModelSource:
         names = ["adapter_model.safetensors" if self.is_adapter else "model.safetensors"]
         if index.exists() and not (self.folder / names[0]).exists():
             names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        if not (self.folder / names[0]).exists() and not index.exists() and (self.revision or self._is_pickled):
+            raise UserError(
+                f"{self.name} has no safetensors, and abbel reads no pickled weights, since those can run code; "
+                "load it in transformers and call `save_pretrained`."
+            )
         for name in names:
             try:
                 with safe_open(self.folder / name, "pt"):
@@ -88,6 +95,10 @@ class ModelSource:
             except (OSError, SafetensorError):
                 raise UserError(f"{self.folder / name} is missing or half-written; fetch or save it again.") from None
         return [self.folder / name for name in names]
+
+    @property
+    def _is_pickled(self) -> bool:
+        return any(self.folder.glob("*model*.bin")) or any(self.folder.glob("*.pth"))
 
     @cached_property
     def _fetched(self) -> Path:
@@ -99,16 +110,8 @@ class ModelSource:
                 yield from ((name, opened.get_tensor(name)) for name in opened.keys())  # noqa: SIM118
 
     def fingerprint(self) -> str:
-        """Tells one set of weights from another, by samples spread through the files."""
-        if self.revision:
-            return self.revision
-        digest = hashlib.sha256()
-        for file in self.weight_files():
-            with file.open("rb") as opened:
-                for offset in range(0, size := file.stat().st_size, max(size // 256, 4096)):
-                    opened.seek(offset)
-                    digest.update(opened.read(4096))
-        return digest.hexdigest()[:16]
+        """Returns the hub's commit, or a hash of a local model's weights."""
+        return self.revision or weights_hash(self.weight_files())
 
     def load(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
         """The model in evaluation mode, where it stays: dropout would make one batch score two ways."""

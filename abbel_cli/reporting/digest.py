@@ -1,34 +1,32 @@
 """The numbers of one episode that a report keeps, so that its text need not stay in memory."""
 
-import hashlib
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import accumulate
 
-from abbel_cli.agent.records import Call, Episode, task_key
-from abbel_cli.agent.tags import without_reasoning
-from abbel_cli.evaluation.metrics import Figures, episode_figures
+from abbel_cli.agent.records import Call, Episode
+from abbel_cli.evaluation.metrics import EpisodeResult, Figures
 
 Curves = dict[str, dict[int, float]]
 
 
 @dataclass(frozen=True, slots=True)
 class Digest:
-    figures: Figures
-    """Empty after an infrastructure error."""
+    result: EpisodeResult
     curves: Curves
     """Token counts by name, then by turn from 1. A turn that lacks the thing counted is absent."""
     horizon: int
     """The game's most turns; 0 where that is not known."""
 
+    @property
+    def figures(self) -> Figures:
+        """Empty after an outage."""
+        return self.result.figures
+
     @classmethod
     def of(cls, episode: Episode) -> "Digest":
         curves = {} if episode.failed else {**_call_curves(episode), **_belief_curves(episode)}
-        return cls(episode_figures(episode), curves, episode.max_turns)
-
-
-def task_hash(episode: Episode) -> bytes:
-    return hashlib.blake2b(task_key(episode.task).encode(), digest_size=8).digest()
+        return cls(EpisodeResult.of(episode), curves, episode.max_turns)
 
 
 def _call_curves(episode: Episode) -> Curves:
@@ -48,7 +46,7 @@ def _reasoning_tokens(call: Call) -> float:
     """What a server counted, or else the thought's share of the reply's characters."""
     if call.reasoning_tokens or not call.reply:
         return call.reasoning_tokens
-    return call.reply_tokens * (1 - len(without_reasoning(call.reply, call.cut_off)) / len(call.reply))
+    return call.reply_tokens * (1 - len(call.answer) / len(call.reply))
 
 
 def _belief_curves(episode: Episode) -> Curves:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from abbel_cli.evaluation.metrics import mean_and_sem
 
 Scores = Mapping[Any, float]
-"""One trained model's values of one figure, by task."""
+"""One trained model's values of one figure, by episode. The last part of an episode's key is its task's hash."""
 Seeded = Sequence[tuple[Any, Scores]]
 """The models of one setting, each with its training seed."""
 
@@ -24,12 +24,20 @@ class Difference(NamedTuple):
     tasks: int
 
 
-def pooled(seeds: Iterable[Sequence[float]]) -> Estimate | None:
-    """Over one seed's episodes; with several seeds, over their means, since a seed's episodes share its luck."""
+def pooled(seeds: Iterable[Scores]) -> Estimate | None:
+    """Over one seed's distinct tasks; with several seeds, over their means, since a seed's episodes share its luck."""
     seeds = [values for values in seeds if values]
     if not seeds:
         return None
-    return Estimate(*mean_and_sem(seeds[0] if len(seeds) == 1 else [fmean(values) for values in seeds]))
+    return over_tasks(seeds[0]) if len(seeds) == 1 else over_seeds([fmean(scores.values()) for scores in seeds])
+
+
+def over_tasks(scores: Scores) -> Estimate:
+    return Estimate(*mean_and_sem(list(scores.values()), [key[-1] for key in scores]))
+
+
+def over_seeds(means: Sequence[float]) -> Estimate:
+    return Estimate(*mean_and_sem(means))
 
 
 def paired(ours: Seeded, theirs: Seeded) -> Difference | None:
@@ -38,17 +46,21 @@ def paired(ours: Seeded, theirs: Seeded) -> Difference | None:
     if len(ours) == len(theirs) == len(partners) > 1 and partners.keys() == dict(ours).keys():
         gaps = [_gaps(scores, partners[seed]) for seed, scores in ours]
         estimate = pooled(gaps) if all(gaps) else None
-        return estimate and Difference(*estimate, min(map(len, gaps)))
+        return estimate and Difference(*estimate, min(map(_distinct, gaps)))
     sides = [[scores for _, scores in side] for side in (ours, theirs)]
     tasks = sorted(set.intersection(*(set(scores) for side in sides for scores in side)))
     if not tasks:
         return None
-    mean, over_tasks = mean_and_sem(_gaps(*({t: fmean(s[t] for s in side) for t in tasks} for side in sides)))
-    over_seeds = [mean_and_sem([fmean(scores[task] for task in tasks) for scores in side])[1] for side in sides]
+    mean, task_error = over_tasks(_gaps(*({t: fmean(s[t] for s in side) for t in tasks} for side in sides)))
+    seed_errors = [mean_and_sem([fmean(scores[task] for task in tasks) for scores in side])[1] for side in sides]
     # A lone model has no spread over seeds to show its noise, so the tasks have to show it.
     lone = any(len(side) == 1 for side in sides)
-    return Difference(mean, hypot(*over_seeds, over_tasks if lone else 0.0), len(tasks))
+    return Difference(mean, hypot(*seed_errors, task_error if lone else 0.0), _distinct(tasks))
 
 
-def _gaps(ours: Scores, theirs: Scores) -> list[float]:
-    return [value - theirs[task] for task, value in ours.items() if task in theirs]
+def _gaps(ours: Scores, theirs: Scores) -> Scores:
+    return {task: value - theirs[task] for task, value in ours.items() if task in theirs}
+
+
+def _distinct(keys: Iterable[Any]) -> int:
+    return len({key[-1] for key in keys})

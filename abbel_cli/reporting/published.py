@@ -63,7 +63,7 @@ class Published:
 
 
 def read_published(file: Path) -> Published:
-    rows = [(where, {name: cell.strip() for name, cell in row.items()}) for where, row in read_table(file)]
+    rows = [(where, {name: cell.strip() for name, cell in row.items()}) for where, row in read_table(file, ["setting"])]
     if not any("setting" in row for _, row in rows):
         raise UserError(f"{file} must begin with column names, such as setting,step,regret, and hold a row.")
     numeric = {name for _, row in rows for name, cell in row.items() if any(map(str.isdigit, cell))}

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from abbel_cli.errors import UserError
+from abbel_cli.evaluation.diagnosis import diagnose
 from abbel_cli.files import claimed, published, write_text
 from abbel_cli.progress import Progress
 from abbel_cli.reporting.charts import Chart
@@ -19,7 +20,7 @@ from abbel_cli.reporting.sheets import as_csv, sheets
 from abbel_cli.reporting.sources import REPORT_MARKER, Sources
 from abbel_cli.reporting.token_charts import token_charts
 from abbel_cli.reporting.transcripts import fitting
-from abbel_cli.runs.folder import FORMAT, read_manifest
+from abbel_cli.runs.folder import read_manifest
 
 _FORMATS = ("png", "pdf")
 
@@ -36,7 +37,7 @@ class Report:
     page: Path
 
     def record(self) -> dict[str, Any]:
-        return {"format": FORMAT, **vars(self), "page": str(self.page)}
+        return {"format": 1, **vars(self), "page": str(self.page)}
 
 
 def write_report(
@@ -51,12 +52,13 @@ def write_report(
     named = _by_file_name([chart for chart in charts if chart.panels])
     packs = fitting(sources.shelves, transcript_mb * 1e6)
     shown, stored = sum(len(pack.entries) for _, pack in packs), sum(shelf.count for shelf in sources.shelves)
-    notes = [*theirs.notes(arenas), *_unevaluated(sources)]
+    rows = [theirs.beside(arena, row) for arena in arenas for row in arena.rows()]
+    notes = [*diagnose(rows).values(), *theirs.notes(arenas), *_unevaluated(sources)]
     if shown < stored:
         notes.append(f"The page's browser holds {shown:,} of {stored:,} episodes; raise --transcript-mb for more.")
     out = out or _default_out(folders)
     report = Report(
-        rows=[theirs.beside(arena, row) for arena in arenas for row in arena.rows()],
+        rows=rows,
         comparisons=[row for arena in arenas for row in arena.comparisons()],
         figures=list(named),
         notes=notes,

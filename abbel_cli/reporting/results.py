@@ -8,7 +8,8 @@ from functools import cached_property
 from itertools import combinations
 from typing import Any
 
-from abbel_cli.evaluation.metrics import drop_rare_accuracy
+from abbel_cli.evaluation.metrics import counts, endings
+from abbel_cli.hashing import sampled_part
 from abbel_cli.reporting.digest import Digest
 from abbel_cli.reporting.grouping import grouped
 from abbel_cli.reporting.naming import evaluation_identity, labels
@@ -37,9 +38,10 @@ class Point:
 
     def add(self, row: Evaluation) -> None:
         seed = row.training.settings.get("seed") if row.training else row.cell.run
-        replicate = self.replicates.setdefault(row.settings.get("weights") or seed, Replicate(seed))
+        replicate = self.replicates.setdefault(
+            sampled_part(row.fingerprint.models.get("model", "")) or seed, Replicate(seed)
+        )
         replicate.episodes = row.episodes | {task: one for task, one in replicate.episodes.items() if one.figures}
-        drop_rare_accuracy([one.figures for one in replicate.episodes.values()])
 
     @property
     def step(self) -> int | None:
@@ -52,17 +54,17 @@ class Point:
     def estimate(self, value: Callable[[Digest], float | None]) -> Estimate | None:
         """Of any figure of an episode. Errors, and episodes that have no such figure, are left out."""
         return pooled(
-            [found for one in replicate.episodes.values() if one.figures and (found := value(one)) is not None]
+            {key: found for key, one in replicate.episodes.items() if one.figures and (found := value(one)) is not None}
             for replicate in self.replicates.values()
         )
 
     def curve(self, name: str) -> dict[int, Estimate]:
         """Each turn's mean covers the episodes that reached it."""
-        turns: dict[int, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+        turns: dict[int, dict[int, dict[TaskKey, float]]] = defaultdict(lambda: defaultdict(dict))
         for place, replicate in enumerate(self.replicates.values()):
-            for one in replicate.episodes.values():
+            for key, one in replicate.episodes.items():
                 for turn, value in one.curves.get(name, {}).items():
-                    turns[turn][place].append(value)
+                    turns[turn][place][key] = value
         return {turn: estimate for turn in sorted(turns) if (estimate := pooled(turns[turn].values()))}
 
     def scores(self, name: str) -> Seeded:
@@ -80,17 +82,16 @@ class Point:
         return {
             name: estimate
             for name in dict.fromkeys(["reward", "success", "peak_tokens", *names])
-            if (estimate := pooled(list(scores.values()) for _, scores in self.scores(name)))
+            if (estimate := pooled(scores for _, scores in self.scores(name)))
         }
 
     def row(self) -> Row:
-        cell, episodes = self.first.cell, list(self.episodes)
+        cell, results = self.first.cell, [one.result for one in self.episodes]
         row = {"setting": self.label, "env": cell.env, "model": cell.model, "mode": cell.mode, **cell.variant}
-        row |= {"step": cell.step, "seeds": len(self.replicates), "episodes": len(episodes)}
-        row["errors"] = sum(not one.figures for one in episodes)
+        row |= {"step": cell.step, "seeds": len(self.replicates), **counts(results)}
         for name, estimate in self.figures.items():
             row |= {name: estimate.mean, f"{name}_sem": estimate.sem}
-        return row | self.first.baselines
+        return row | endings(results) | self.first.baselines
 
 
 @dataclass

@@ -1,15 +1,14 @@
 """The figures of scores: over training, between settings, and against tokens."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
-from math import isfinite, sqrt
+from math import isfinite
 
 from abbel_cli.evaluation.metrics import is_share
 from abbel_cli.reporting.charts import Chart, Panel, Series, Trail, chart, words
 from abbel_cli.reporting.grouping import grouped
 from abbel_cli.reporting.naming import labels, training_identity
-from abbel_cli.reporting.pooling import Estimate, pooled
+from abbel_cli.reporting.pooling import Estimate, over_seeds, pooled
 from abbel_cli.reporting.published import Published
 from abbel_cli.reporting.results import Arena, Point
 from abbel_cli.reporting.sources import Training
@@ -81,10 +80,10 @@ def _all_games(arenas: Sequence[Arena]) -> Panel | None:
         return None
     bars = {}
     for label, points in grouped((p for arena in arenas for p in arena.last()), lambda p: p.label).items():
-        seeds: dict[object, list[float]] = defaultdict(list)
+        seeds: dict[object, dict[tuple[object, ...], float]] = defaultdict(dict)
         for point in points:
             for seed, scores in point.scores("success"):
-                seeds[seed] += scores.values()
+                seeds[seed] |= {(*key, (point.first.cell.env, key[-1])): value for key, value in scores.items()}
         if len(points) == len(arenas) and (estimate := pooled(seeds.values())):
             bars[label] = estimate
     return Panel("all together", "success", "", bars=bars, share=True)
@@ -99,15 +98,16 @@ def _by_attempt(arena: Arena) -> Panel | None:
 
 
 def _won_within(point: Point, most: int) -> dict[float, Estimate]:
-    """From counts, since a pass over the episodes for each attempt would be quadratic in a long game."""
-    shares, played = [], 0
-    for replicate in point.replicates.values():
-        if scored := [one.figures for one in replicate.episodes.values() if one.figures]:
-            wins, played = Counter(figures["turns"] for figures in scored if figures["success"]), len(scored)
-            shares.append([won / played for won in accumulate(wins[turn] for turn in range(most + 1))])
-    if len(shares) == 1:
-        return {turn: Estimate(p, sqrt(p * (1 - p) / max(played - 1, 1))) for turn, p in enumerate(shares[0]) if turn}
-    return {turn: mean for turn in range(1, most + 1) if (mean := pooled([share[turn]] for share in shares))}
+    """Estimates only where an episode was won, since a pass for each attempt would be quadratic in a long game."""
+    winning = {one.figures["turns"] for one in point.episodes if one.figures.get("success")}
+
+    def within(turn: int) -> Estimate | None:
+        return point.estimate(lambda one: float(one.figures["success"] and one.figures["turns"] <= turn))
+
+    curve: dict[float, Estimate] = {}
+    for turn in range(1, most + 1):
+        curve[turn] = (within(turn) or Estimate(0, 0)) if turn == 1 or turn in winning else curve[turn - 1]
+    return curve
 
 
 def _steps_to_win(arena: Arena) -> Panel | None:
@@ -179,5 +179,5 @@ def _over_seeds(runs: Sequence[Training], name: str) -> dict[float, Estimate]:
     steps = defaultdict(list)
     for line in (line for run in runs for line in run.metrics):
         if isinstance(value := line.get(name), int | float) and isfinite(value):
-            steps[line["step"]].append([value])
-    return {step: estimate for step, seeds in steps.items() if (estimate := pooled(seeds))}
+            steps[line["step"]].append(value)
+    return {step: over_seeds(values) for step, values in steps.items()}

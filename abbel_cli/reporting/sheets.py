@@ -4,13 +4,15 @@ import csv
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import get_args
 
-from abbel_cli.evaluation.metrics import LEFT_TO_THE_FILES, is_share
+from abbel_cli.agent.records import End
+from abbel_cli.evaluation.metrics import LEFT_TO_THE_FILES, ended, is_share
 from abbel_cli.reporting.charts import words
 from abbel_cli.reporting.grouping import grouped
 from abbel_cli.reporting.results import Row
 
-_ALWAYS_A_COLUMN = ("setting", "step", "against", "against_step", "errors")
+_ALWAYS_A_COLUMN = ("setting", "step", "against", "against_step", "errors", "ended")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -41,7 +43,8 @@ def _names(rows: Sequence[Row]) -> list[str]:
 
 
 def _sheet(rows: Sequence[Row], differences: bool) -> Sheet:
-    every = _names(rows)
+    rows = [{**row, "ended": ended(row) or None} for row in rows]
+    every = [name for name in _names(rows) if name.removeprefix("end_") not in get_args(End)]
     names = [name for name in every if not name.endswith("_sem") and name not in LEFT_TO_THE_FILES]
     names = [
         name for name in names if any(row.get(name) not in (None, 0 if name == "errors" else None) for row in rows)

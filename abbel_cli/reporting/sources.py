@@ -2,17 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from abbel_cli.agent.episode_files import read_episodes
 from abbel_cli.errors import UserError
-from abbel_cli.evaluation.store import EVAL_MARKER, Cell, read_episodes
+from abbel_cli.evaluation.metrics import settled
+from abbel_cli.evaluation.store import EVAL_MARKER, Cell, read_rows
 from abbel_cli.progress import Progress
-from abbel_cli.reporting.digest import Digest, task_hash
+from abbel_cli.reporting.digest import Digest
 from abbel_cli.reporting.grouping import grouped
 from abbel_cli.reporting.transcripts import Shelf
-from abbel_cli.runs.folder import Run, read_manifest
+from abbel_cli.runs.fingerprint import Fingerprint
+from abbel_cli.runs.folder import Run
 
 REPORT_MARKER = "report.json"
 
@@ -24,7 +27,13 @@ TaskKey = tuple[int, int, bytes]
 class Training:
     name: str
     settings: dict[str, Any]
-    metrics: list[dict[str, Any]]
+    fingerprint: Fingerprint
+    id: str
+    metrics: list[dict[str, Any]] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, name: str, record: dict[str, Any]) -> "Training":
+        return cls(name, record["settings"], Fingerprint(**record["fingerprint"]), record["id"])
 
 
 @dataclass
@@ -34,6 +43,7 @@ class Evaluation:
     folder: Path
     cell: Cell
     settings: dict[str, Any]
+    fingerprint: Fingerprint
     baselines: dict[str, float]
     shelf: Shelf
     training: Training | None = None
@@ -107,19 +117,23 @@ class Sources:
     def _read_evaluation(self, folder: Path) -> None:
         if not self._is_new(folder):
             return
-        manifest = read_manifest(folder / EVAL_MARKER)["cells"]
+        manifest = read_rows(folder)
         found: dict[str, Evaluation] = {}
         for episode in read_episodes(folder / "episodes.jsonl"):
             cell = Cell.of(episode)
             if (row := found.get(key := cell.key)) is None:
-                shelf = Shelf(_source_name(folder, cell), cell.step)
-                row = found[key] = Evaluation(
-                    folder, cell, manifest[key]["settings"], manifest[key]["baselines"], shelf
-                )
-            row.episodes[row.settings["seed"], episode.index, task_hash(episode)] = Digest.of(episode)
+                shelf, record = Shelf(_source_name(folder, cell), cell.step), manifest[key]
+                fingerprint = Fingerprint(**record["fingerprint"])
+                row = found[key] = Evaluation(folder, cell, record["settings"], fingerprint, record["baselines"], shelf)
+                row.training = Training.of(str(cell.run), record["run"]) if "run" in record else None
+            digest = Digest.of(episode)
+            row.episodes[row.settings["seed"], episode.index, digest.result.task] = digest
             row.env_metrics.update(episode.metrics)
             row.shelf.add(episode)
         rows = [found[key] for key in manifest if key in found]
+        for row in rows:
+            results = settled([one.result for one in row.episodes.values()])
+            row.episodes = {key: replace(one, result=r) for (key, one), r in zip(row.episodes.items(), results)}
         run = _holder(folder)
         if run and run.path not in self.runs:
             self.runs[run.path] = _training(run)
@@ -127,8 +141,11 @@ class Sources:
         self.shelves += [row.shelf for row in rows if row.shelf.packs()]
 
     def _find_runs(self) -> None:
-        """Episodes know their run by name only, and its folder may have been renamed since."""
-        rows = [row for row in self.evaluations if row.cell.run]
+        """Joins evaluations to their runs by id, or in format version 1, by where they lie and by name."""
+        by_id = {run.id: run for run in self.runs.values()}
+        rows = [row for row in self.evaluations if row.cell.run and not row.training]
+        for row in self.evaluations:
+            row.training = row.training and by_id.get(row.training.id, row.training)
         by_name = grouped(self.runs.values(), lambda run: run.name)
         for place, neighbours in grouped(rows, lambda row: row.folder.parent.parent).items():
             own, names = self.runs.get(place), {row.cell.run for row in neighbours}
@@ -140,8 +157,7 @@ class Sources:
 
 
 def _training(run: Run) -> Training:
-    info = run.info()
-    return Training(run.name, {**info["settings"], "data_hashes": [h[:8] for h in sorted(info["data"].values())]}, [])
+    return Training.of(run.name, run.info())
 
 
 def _holder(folder: Path) -> Run | None:

@@ -70,5 +70,5 @@ def _merged(label: str, points: Sequence[Point]) -> Point:
     for replicate in (replicate for point in points for replicate in point.replicates.values()):
         episodes = merged.replicates.setdefault(replicate.seed, Replicate(replicate.seed)).episodes
         for one in replicate.episodes.values():
-            episodes[0, len(episodes), b""] = one
+            episodes[0, len(episodes), one.result.task] = one
     return merged

@@ -64,7 +64,7 @@ def fitting(shelves: Iterable[Shelf], budget: float) -> list[tuple[Shelf, Pack]]
 
 
 def _entry(episode: Episode) -> list[Any]:
-    outcome = "error" if episode.failed else "success" if episode.success else "failure"
+    outcome = "error" if episode.end in ("error", "fault") else "success" if episode.success else "failure"
     task = " · ".join(_text(value) for value in episode.task.values())[:_TASK_CHARACTERS]
     return [episode.index, outcome, episode.reward, len(episode.turns), task]
 

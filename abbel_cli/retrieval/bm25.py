@@ -4,8 +4,9 @@ import math
 import re
 import unicodedata
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import bm25s
@@ -22,18 +23,35 @@ CHUNK = 2**14
 """Passages counted at a time. A passage's place in its chunk fits in 16 bits."""
 _WORD = re.compile(r"\w+")
 _POSSESSIVE = re.compile(r"['’]s\b")
+_ACCENTS = re.compile("[\u0300-\u036f]")
+_STROKES = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "æ": "ae", "œ": "oe", "ı": "i"})
+_UNSPACED = re.compile("([\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U0003134f]+)")
 _STOP = -1
 
 
 def words(text: str) -> list[str]:
+    """Returns the words without their accents. Scripts that use no spaces give each character and each pair."""
+    if text.isascii():
+        return plain_words(text)
+    found = plain_words(_ACCENTS.sub("", unicodedata.normalize("NFKD", text.casefold().translate(_STROKES))))
+    return [piece for word in found for piece in (_pieces(word) if _UNSPACED.search(word) else (word,))]
+
+
+def plain_words(text: str) -> list[str]:
+    """Returns the runs of letters and digits, which are the words of an index of format version 1."""
     return _WORD.findall(_POSSESSIVE.sub("", unicodedata.normalize("NFC", text).lower()))
+
+
+def _pieces(word: str) -> Iterator[str]:
+    for place, run in enumerate(_UNSPACED.split(word)):
+        yield from (*run, *map("".join, pairwise(run))) if place % 2 else filter(None, [run])
 
 
 class Bm25Index:
     method = "bm25"
 
-    def __init__(self, folder: Path, corpus: Corpus) -> None:
-        self.corpus, self.size = corpus, len(corpus)
+    def __init__(self, folder: Path, corpus: Corpus, version: int) -> None:
+        self.corpus, self.size, self._words = corpus, len(corpus), plain_words if version == 1 else words
         self._model = bm25s.BM25.load(folder, mmap=True, show_progress=False)
         for name in ("data", "indices", "indptr"):  # Slicing a memmap costs more than scoring a rare word.
             self._model.scores[name] = np.asarray(self._model.scores[name])
@@ -45,7 +63,7 @@ class Bm25Index:
 
     def _search(self, query: str, topk: int) -> list[Hit]:
         """Passages that share no word with the query are left out. Of equal scores, the earlier passage wins."""
-        stems = self._stemmer.stemWords([word for word in words(query) if word not in self._stop_words])
+        stems = self._stemmer.stemWords([word for word in self._words(query) if word not in self._stop_words])
         if not (terms := self._model.get_tokens_ids(stems)):
             return []
         scores = self._model.get_scores_from_ids(terms)

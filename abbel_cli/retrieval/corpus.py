@@ -19,7 +19,8 @@ from abbel_cli.errors import ServiceError, UserError
 from abbel_cli.progress import Progress
 from abbel_cli.retrieval.base import CORPUS_FILE, Passage, contents
 
-FORMAT = 1
+FORMAT = 2
+"""Of the cached copy and offsets, which are made again when it changes."""
 _TABLES = (".csv", ".tsv", ".parquet", ".json")
 
 
@@ -67,7 +68,7 @@ class Corpus:
     def _copy(self, is_table: bool) -> None:
         with files.published(self._lines) as draft, draft.open("wb") as copy:
             if is_table:
-                for row, (where, values) in enumerate(read_records(self.path)):
+                for row, (where, values) in enumerate(read_records(self.path, ["contents", "text"])):
                     copy.write(json.dumps(_passage(where, values, row)).encode() + b"\n")
             else:
                 with unpacked(self.path) as (content, _):
@@ -104,6 +105,7 @@ def _stamp(status: os.stat_result) -> list[int]:
 
 
 def _passage(where: str, values: Row, row: int) -> Passage:
+    values = values if "contents" in values else {name.strip().lower(): value for name, value in values.items()}
     text = values.get("contents")
     if text is None and isinstance(values.get("text"), str):
         text = contents(str(values.get("title") or ""), values["text"])

@@ -8,6 +8,7 @@ from typing import Any
 import faiss
 import numpy as np
 import psutil
+import torch
 
 from abbel_cli.errors import UserError, first_line
 from abbel_cli.progress import Progress
@@ -21,6 +22,8 @@ MIN_TO_COMPRESS = 1000
 _SIGNATURE = "encoder.npy"
 _SIGNED_TEXT = "An index records its encoder as the vector of this sentence."
 _SPOT_CHECKS = 16
+_OLDEST_CARD, _NEWEST_CARD = (7, 0), (8, 9)
+"""The compute capabilities that faiss-gpu-cu12 1.14 is built for."""
 
 
 class DenseIndex:
@@ -47,7 +50,7 @@ class DenseIndex:
                 "pass the corpus and the --encoder that it was built from."
             )
         self._is_distance = index.metric_type == faiss.METRIC_L2
-        if faiss.get_num_gpus() and isinstance(index, faiss.IndexFlat | faiss.IndexIVF):
+        if _gpus_can_search() and isinstance(index, faiss.IndexFlat | faiss.IndexIVF):
             self._index = _on_gpus(index)
 
     def search(self, queries: Sequence[str], topk: int) -> list[list[Hit]]:
@@ -71,7 +74,7 @@ class DenseIndex:
 
 def _read(file: Path) -> Any:
     memory = psutil.virtual_memory().total
-    if (size := file.stat().st_size) > memory and not faiss.get_num_gpus():
+    if (size := file.stat().st_size) > memory and not _gpus_can_search():
         raise UserError(
             f"{file} needs {in_units(size)} of memory and this machine has {in_units(memory)}; "
             "use BM25, or build an index with --compression."
@@ -80,6 +83,12 @@ def _read(file: Path) -> Any:
         return faiss.read_index(str(file), faiss.IO_FLAG_MMAP_IFC)
     except (RuntimeError, MemoryError):
         raise UserError(f"{file} is not a whole FAISS index; join all of its parts, or build it again.") from None
+
+
+def _gpus_can_search() -> bool:
+    """Whether FAISS has code for every card. On any other, its first search would abort the process."""
+    cards = [torch.cuda.get_device_capability(card) for card in range(torch.cuda.device_count())]
+    return bool(faiss.get_num_gpus() and cards) and all(_OLDEST_CARD <= card <= _NEWEST_CARD for card in cards)
 
 
 def _on_gpus(index: Any) -> Any:

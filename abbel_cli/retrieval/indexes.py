@@ -21,7 +21,7 @@ from abbel_cli.threads import in_background
 if TYPE_CHECKING:
     from abbel_cli.retrieval.encoder import Encoder
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "index.json"
 
 
@@ -34,6 +34,7 @@ class StoredIndex:
     corpus: Corpus | None
     settings: IndexSettings
     encoder_name: str
+    version: int = FORMAT
 
     @cached_property
     def encoder(self) -> "Encoder":
@@ -55,7 +56,9 @@ class StoredIndex:
             if self.kind == "bm25":
                 from abbel_cli.retrieval.bm25 import Bm25Index
 
-                return Bm25Index(self.path, self.corpus)
+                if self.version == 1:
+                    progress.note(f"{self.path} knows accented and Chinese words only whole; delete it to rebuild.")
+                return Bm25Index(self.path, self.corpus, self.version)
             if size < psutil.virtual_memory().available:
                 in_background(lambda: _read_ahead(parts))
             encoder = self.encoder
@@ -113,7 +116,7 @@ def find_or_build(settings: IndexSettings, progress: Progress) -> StoredIndex:
     stored = StoredIndex(named or corpus.cache / cached, method or "bm25", corpus, settings, encoder)
     path = stored.path
     with one_at_a_time(path):
-        if not named and path.exists() and _manifest(path)["corpus"] != corpus.digest:
+        if not named and path.exists() and _is_outdated(_manifest(path), corpus):
             files.remove(path)
         if not path.exists() or not any(path.iterdir()):
             stored.build(corpus, progress)
@@ -126,7 +129,12 @@ def find_or_build(settings: IndexSettings, progress: Progress) -> StoredIndex:
             "pass its own corpus, or name a new folder as --index."
         )
     stored.kind, stored.encoder_name = manifest["method"], settings.encoder or manifest.get("encoder", encoder)
+    stored.version = manifest["format"]
     return stored
+
+
+def _is_outdated(manifest: dict[str, Any], corpus: Corpus) -> bool:
+    return manifest["corpus"] != corpus.digest or (manifest["method"] == "bm25" and manifest["format"] < FORMAT)
 
 
 def _manifest(folder: Path) -> dict[str, Any]:
@@ -135,7 +143,7 @@ def _manifest(folder: Path) -> dict[str, Any]:
         version, _, _ = manifest["format"], manifest["method"], manifest["corpus"]
     except (OSError, ValueError, KeyError, TypeError):
         raise UserError(f"{folder} holds other files than an index; name a new or empty folder as --index.") from None
-    if version != FORMAT:
+    if version not in range(1, FORMAT + 1):
         raise UserError(f"The index {folder} has format {version} and this abbel reads {FORMAT}; delete it to rebuild.")
     return manifest
 

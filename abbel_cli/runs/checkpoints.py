@@ -5,11 +5,17 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from abbel_cli.files import discard, flush, published, remove
+from abbel_cli.files import discard, flush, published, remove, write_text
 
 OPTIMIZER = "optimizer"
 _INTERIM = "interim"
 _BASE = "base_fingerprint"
+_LAST_SAVED = "last_saved_step"
+
+
+def recorded_base(checkpoint: Path) -> str | None:
+    """Returns the fingerprint of the model that a checkpoint was trained from, if abbel wrote it."""
+    return file.read_text() if (file := checkpoint / _BASE).exists() else None
 
 
 class Checkpoints:
@@ -29,8 +35,13 @@ class Checkpoints:
     def is_interim(self, step: int) -> bool:
         return (self.path(step) / _INTERIM).exists()
 
-    def base(self, step: int) -> str | None:
-        return file.read_text() if (file := self.path(step) / _BASE).exists() else None
+    @property
+    def last_saved(self) -> int | None:
+        """The latest step that was ever saved, whether or not it is still there. Format version 1 does not say."""
+        return int(file.read_text()) if (file := self.folder.with_name(_LAST_SAVED)).exists() else None
+
+    def note_saved(self, step: int) -> None:
+        write_text(self.folder.with_name(_LAST_SAVED), str(step))
 
     def promote(self, step: int) -> None:
         (self.path(step) / _INTERIM).unlink(missing_ok=True)
@@ -50,11 +61,13 @@ class Checkpoints:
                 (draft / _INTERIM).touch()
             yield draft
         flush(self.folder)  # Before an older one is pruned.
+        self.note_saved(step)
 
     def prune(self, keep: int | None, all_optimizers: bool, spared: Collection[int | None]) -> None:
         """Keep step 0, the latest, the `spared`, and the newest `keep`; by default only the latest can be resumed."""
         for abandoned in [*self.folder.glob(".*.partial"), *self.folder.glob("step_*/.*.partial")]:
-            discard(abandoned)
+            if abandoned.parent not in (self.path(step) for step in spared if step is not None):
+                discard(abandoned)
         latest, regular = self.latest, [step for step in self.steps() if step]
         kept = {0, latest, *spared, *(regular[-keep:] if keep else regular)}
         for step in self.steps(interim=True):

@@ -1,24 +1,27 @@
 """The run folder: its settings, its record of where it came from, and its logs."""
 
-import hashlib
 import json
+import os
 import re
-import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+from abbel_cli.agent.episode_files import episode_line
 from abbel_cli.agent.records import Episode
 from abbel_cli.errors import UserError
-from abbel_cli.files import complete_lines, flush, is_claimed, published, write_text
+from abbel_cli.files import complete_lines, discard, flush, is_claimed, published, write_text
 from abbel_cli.runs.checkpoints import Checkpoints
-from abbel_cli.settings.recipe import RUN_MARKER, Recipe, load_recipe
+from abbel_cli.runs.fingerprint import Fingerprint
+from abbel_cli.secrets import mask
+from abbel_cli.settings.paths import relocated_values
+from abbel_cli.settings.recipe import FORMAT_1_SETTINGS, RUN_MARKER, Recipe, load_recipe
 from abbel_cli.settings.yaml_file import to_yaml
 
-FORMAT = 1
+FORMAT = 2
 _HELD = "unvalidated.json"
 _PACKAGES = ("abbel", "torch", "transformers", "peft", "vllm", "flash-attn")
 
@@ -56,20 +59,33 @@ class Run:
         return (self.path / RUN_MARKER).exists()
 
     def info(self) -> dict[str, Any]:
-        """The format version, an id, the settings that the run began with, package versions and data hashes."""
-        return read_manifest(self.path / RUN_MARKER)
+        """Returns the format version, an id, package versions, the settings and the fingerprint."""
+        manifest = read_manifest(self.path / RUN_MARKER)
+        return upgraded(manifest, manifest.get("model"))
 
-    def create(self, settings: Mapping[str, Any], data: Sequence[Path], model_fingerprint: str) -> None:
-        info = {"format": FORMAT, "id": uuid4().hex, "packages": dict(_versions()), "model": model_fingerprint}
-        write_text(self.path / RUN_MARKER, json.dumps({**info, "data": hashes(data), "settings": settings}, indent=2))
+    def settings(self) -> dict[str, Any]:
+        """Returns the recorded settings, with the paths that have moved along with the run corrected."""
+        return relocated_values(self.info()["settings"], self.path)
 
-    def write_recipe(self, values: Mapping[str, Any], code: Sequence[Path]) -> None:
-        write_text(self.path / "recipe.yaml", to_yaml(dict(values)))
-        for file in code:
-            (self.path / "code").mkdir(exist_ok=True)
-            if not (copy := self.path / "code" / file.name).exists():
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint(**self.info()["fingerprint"])
+
+    def describe(self, settings: Mapping[str, Any], fingerprint: Fingerprint, anew: bool) -> None:
+        """Writes `run.json`, and a copy of the user's code. Unless it begins `anew`, the run keeps its id."""
+        origin = {"id": uuid4().hex, "packages": dict(_versions())} if anew else self.info()
+        info = {**origin, "format": FORMAT, "fingerprint": asdict(fingerprint), "settings": settings}
+        write_text(self.path / RUN_MARKER, json.dumps(info, indent=2))
+        if anew:
+            discard(self.path / "code")
+        if files := [Path(file) for file in fingerprint.code if Path(file).is_absolute()]:
+            root = os.path.commonpath([file.parent for file in files])
+            for file in files:
+                (copy := self.path / "code" / file.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
                 with published(copy) as draft:
-                    shutil.copyfile(file, draft)
+                    draft.write_bytes(os.fsencode(mask(os.fsdecode(file.read_bytes()))))
+
+    def write_recipe(self, values: Mapping[str, Any]) -> None:
+        write_text(self.path / "recipe.yaml", to_yaml(dict(values)))
 
     def metrics(self) -> list[dict[str, Any]]:
         return [json.loads(line) for line in complete_lines(self.path / "metrics.jsonl")]
@@ -81,7 +97,7 @@ class Run:
     def log_step(self, metrics: Mapping[str, Any], episodes: Iterable[Episode], hold: bool = False) -> None:
         """Metrics on `hold` stay out of the log until `release` completes them."""
         (self.path / "episodes").mkdir(exist_ok=True)
-        lines = "".join(f"{episode.model_dump_json()}\n" for episode in episodes)
+        lines = "".join(map(episode_line, episodes))
         write_text(self.path / "episodes" / f"step_{metrics['step']}.jsonl", lines)
         if hold:
             write_text(self.path / _HELD, json.dumps(metrics))
@@ -126,35 +142,14 @@ def read_manifest(file: Path) -> dict[str, Any]:
     return manifest
 
 
-def refuse_changes(folder: Path, before: Mapping[str, Any], now: Mapping[str, Any], free: Iterable[str]) -> None:
-    """Name the first setting that would change finished work. One that the folder predates is no change."""
-    for name in sorted(before.keys() & now.keys() - set(free)):
-        old, new = before[name], now[name]
-        if isinstance(old, dict) and isinstance(new, dict):
-            old, new = ({f"{name}.{key}": value for key, value in section.items()} for section in (old, new))
-            refuse_changes(folder, old, new, ())
-        elif old != new:
-            raise UserError(f"{folder} was started with {name} = {old!r}, not {new!r}; keep that, or pass a new --out.")
-
-
-def hashes(files: Sequence[Path]) -> dict[str, str]:
-    return {
-        str(file.resolve()): _digest(file.resolve(), file.stat().st_size, file.stat().st_ctime_ns) for file in files
-    }
-
-
-@cache
-def _digest(file: Path, *state: int) -> str:
-    """A sweep asks once for each row, and a corpus may be many gigabytes."""
-    with file.open("rb") as opened:
-        return hashlib.file_digest(opened, "sha256").hexdigest()
-
-
-def refuse_changed_data(folder: Path, before: Mapping[str, str], files: Sequence[Path]) -> None:
-    now = hashes(files)
-    if sorted(now.values()) != sorted(before.values()):
-        changed = next((file for file, digest in now.items() if digest not in before.values()), "The data")
-        raise UserError(f"{changed} has changed since {folder} began; restore it, or pass a new --out.")
+def upgraded(record: Mapping[str, Any], weights: str | None) -> dict[str, Any]:
+    """Returns the record of a run, or of an evaluation's row, as today's format has it."""
+    if "fingerprint" in record:
+        return dict(record)
+    settings = {name: value for name, value in record["settings"].items() if name != "weights"}
+    kept = {name: value for name, value in record.items() if name not in ("data", "model")}
+    fingerprint = asdict(Fingerprint.of_format_1(record["data"], weights))
+    return {**kept, "settings": {**FORMAT_1_SETTINGS, **settings}, "fingerprint": fingerprint}
 
 
 def _versions() -> Iterator[tuple[str, str]]:

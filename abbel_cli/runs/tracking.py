@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from abbel_cli.agent.records import Episode
 from abbel_cli.errors import first_line
 from abbel_cli.progress import Progress
+from abbel_cli.secrets import mask
 
 _SAMPLES = 4
 
@@ -54,9 +56,13 @@ class Tracker:
         self._log({name: value for name, value in metrics.items() if value is not None}, "transcripts", rows)
 
     def log_summary(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Logs each row against its step, under a key made of whatever else tells it from the others."""
         self._log({}, "evaluation", rows)
+        facts = dict.fromkeys(name for row in rows for name in takewhile(lambda name: name != "episodes", row))
+        differing = [name for name in facts if name != "step" and len({str(row.get(name)) for row in rows}) > 1]
         for row in rows:
-            figures = {f"eval/{name}": value for name, value in row.items() if isinstance(value, int | float)}
+            key = "".join(f"{name}={str(row.get(name)).replace('/', '_')}/" for name in differing)
+            figures = {f"eval/{key}{name}": value for name, value in row.items() if isinstance(value, int | float)}
             self._log({**figures, "step": row["step"] or 0}, "", [])
 
     def _log(self, figures: Mapping[str, Any], title: str, rows: Sequence[Mapping[str, Any]]) -> None:
@@ -65,7 +71,9 @@ class Tracker:
                 import wandb
 
                 columns = list(dict.fromkeys(name for row in rows for name in row))
-                table = wandb.Table(columns=columns, data=[[row.get(name) for name in columns] for row in rows])
+                table = wandb.Table(
+                    columns=columns, data=[[_masked(row.get(name)) for name in columns] for row in rows]
+                )
                 self._run.log({**figures, **({title: table} if rows else {})})
 
     @contextmanager
@@ -75,6 +83,10 @@ class Tracker:
         except Exception as error:
             self._run = None
             self.progress.note(f"wandb failed ({first_line(error)}); going on without it.")
+
+
+def _masked(value: Any) -> Any:
+    return mask(value) if isinstance(value, str) else value
 
 
 _SHOWN = {"action", "observation", "belief"}

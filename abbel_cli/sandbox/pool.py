@@ -1,16 +1,18 @@
 """The sandbox as its users see it: async calls, each run in a process of its own."""
 
 import asyncio
+import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 from abbel_cli.errors import ServiceError, UserError, first_line
-from abbel_cli.sandbox.jail import HOW_TO_GET, Limits
+from abbel_cli.sandbox.jail import JAILS, Limits
 from abbel_cli.sandbox.process import Outcome, evaluate_some
 
 _TOOL_CHARACTERS = 4000
+_NO_START = "the sandbox did not start: "
 
 
 class Sandbox:
@@ -24,16 +26,27 @@ class Sandbox:
         """`workers` processes run at once, each watched by a thread, so that a busy event loop changes no result."""
         self.limits = limits or Limits()
         self._threads = ThreadPoolExecutor(workers, "sandbox")
-        self._works = False
+        self.jail: str | None = None
+        """The name of the jail in use, once one has been seen to start."""
 
     async def check(self) -> None:
-        """Refuse, saying how to get one, unless a sandbox starts on this machine."""
-        if not self._works:
+        """Finds a jail that starts on this machine, or refuses with the cause of each one's failure."""
+        if sys.platform != "linux":
+            raise UserError("Code from models and datasets runs only in a sandbox, which needs Linux; use a Linux VM.")
+        causes = []
+        for name in () if self.jail else JAILS:
             try:
-                await self._in_one_process("", [], Limits())
+                await self._in_one_process("", [], Limits(), name)
             except ServiceError as error:
-                raise UserError(f"Code runs only in a sandbox, and {first_line(error)}; {HOW_TO_GET}.") from None
-            self._works = True
+                causes.append(f"{name}: {first_line(error).removeprefix(_NO_START)}")
+            else:
+                self.jail = name
+                break
+        if not self.jail:
+            raise UserError(
+                f"Code runs only in a sandbox, and none starts here ({'; '.join(causes)}); it needs Landlock "
+                "(Linux 5.13), or bubblewrap 0.7 with user namespaces, as docs/sandbox.md explains."
+            )
 
     async def run(self, code: str) -> Outcome:
         """Run a script. If its last statement is an expression, that value is printed."""
@@ -49,14 +62,18 @@ class Sandbox:
             outcomes += await self._in_one_process(source, rest, limits or self.limits)
         return outcomes
 
-    async def _in_one_process(self, source: str, expressions: Sequence[str | None], limits: Limits) -> list[Outcome]:
+    async def _in_one_process(
+        self, source: str, expressions: Sequence[str | None], limits: Limits, jail: str | None = None
+    ) -> list[Outcome]:
         abandoned = threading.Event()
         try:
             return await asyncio.wrap_future(
-                self._threads.submit(evaluate_some, source, expressions, limits, abandoned)
+                self._threads.submit(
+                    evaluate_some, JAILS[jail or str(self.jail)], source, expressions, limits, abandoned
+                )
             )
-        except OSError as error:
-            raise ServiceError(f"the sandbox did not start: {error}") from None
+        except (OSError, ServiceError) as error:
+            raise ServiceError(f"{_NO_START}{error}") from None
         finally:
             abandoned.set()
 

@@ -4,20 +4,16 @@ import json
 import os
 import re
 import selectors
-import subprocess
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
-from tempfile import TemporaryFile
 from typing import Any
 
 import psutil
 
 from abbel_cli.errors import ServiceError
-from abbel_cli.sandbox import jail
-from abbel_cli.sandbox.syscalls import seccomp_filter
+from abbel_cli.sandbox.jail import Jail, Jailed, Limits
 from abbel_cli.sandbox.values import decode
 
 _POLL_S = 0.05
@@ -42,15 +38,16 @@ class _Broken(Exception):
 
 
 def evaluate_some(
-    source: str, expressions: Sequence[str | None], limits: jail.Limits, abandoned: threading.Event
+    jail: Jail, source: str, expressions: Sequence[str | None], limits: Limits, abandoned: threading.Event
 ) -> list[Outcome]:
     """The outcomes of the expressions, up to and including the first that ends the process."""
     outcomes = []
-    with _started(limits, _START_S + limits.seconds * len(expressions), abandoned) as process:
+    with jail(limits, _START_S + limits.seconds * len(expressions)) as jailed:
+        process = _Process(jailed, limits, abandoned)
         try:
             process.ask({"imports": []}, _START_S)
         except _Broken as cause:
-            raise ServiceError(f"the sandbox did not start: {process.output().strip() or cause}") from None
+            raise ServiceError(process.output().strip() or str(cause)) from None
         try:
             # Importing pandas can take longer than a test may, and is no fault of the code.
             if imports := _IMPORT.findall(source)[:_MOST_IMPORTS]:
@@ -65,34 +62,11 @@ def evaluate_some(
     return outcomes
 
 
-@contextmanager
-def _started(limits: jail.Limits, cpu_seconds: float, abandoned: threading.Event) -> Iterator["_Process"]:
-    with ExitStack() as stack:
-        reading, writing = os.pipe()
-        info = stack.enter_context(os.fdopen(reading, "rb"))
-        with os.fdopen(writing, "wb"), TemporaryFile() as rules:
-            descriptors = (rules.fileno(), writing)
-            command = jail.command(limits, cpu_seconds, *descriptors)
-            os.pwrite(rules.fileno(), seccomp_filter(), 0)
-            pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-            # A session of its own, or Ctrl-C would kill it and look like the code's failure.
-            bwrap = subprocess.Popen(command, 0, env={}, pass_fds=descriptors, start_new_session=True, **pipes)
-        stack.enter_context(bwrap)
-        try:
-            python = psutil.Process(json.loads(info.read())["child-pid"])
-        except (ValueError, psutil.Error):
-            raise ServiceError(f"the sandbox did not start: {bwrap.communicate()[1].decode().strip()}") from None
-        try:
-            yield _Process(bwrap, python, limits, abandoned)
-        finally:
-            with suppress(psutil.NoSuchProcess):
-                python.kill()
-
-
 class _Process:
-    def __init__(self, bwrap: Any, python: psutil.Process, limits: jail.Limits, abandoned: threading.Event) -> None:
-        self.python, self.limits, self.abandoned = python, limits, abandoned
-        self.requests, self.answers, self.prints = (pipe.fileno() for pipe in (bwrap.stdin, bwrap.stdout, bwrap.stderr))
+    def __init__(self, jailed: Jailed, limits: Limits, abandoned: threading.Event) -> None:
+        self.python, self.disk_use, self.limits, self.abandoned = jailed.python, jailed.disk_use, limits, abandoned
+        streams = (jailed.pipes.stdin, jailed.pipes.stdout, jailed.pipes.stderr)
+        self.requests, self.answers, self.prints = (stream.fileno() for stream in streams)
         self.room = int(limits.output_kib * 1024)
         self.received: dict[int, bytearray] = {}
         self.looked_at = time.monotonic()
@@ -114,6 +88,7 @@ class _Process:
             value, error = (None, answer) if isinstance(answer, str) else (decode(answer), None)
         except Exception:
             raise _Broken("its result could not be read") from None
+        self._check_disk()
         self.confined = True
         return Outcome(value, error, self.output())
 
@@ -162,9 +137,12 @@ class _Process:
         self.looked_at = time.monotonic()
         if self.abandoned.is_set():
             raise _Broken("it was cancelled")
-        if self.confined:
-            with suppress(OSError):  # It has just exited.
-                disk = os.statvfs(f"/proc/{self.python.pid}/root{jail.SCRATCH}")
-                if disk.f_files - disk.f_ffree > self.limits.files:
-                    raise _Broken(f"it passed the limit of {self.limits.files} files")
+        self._check_disk()
         return 0.0 if self.python.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP) else _POLL_S
+
+    def _check_disk(self) -> None:
+        files, size = self.disk_use() if self.confined else (0, 0)
+        if files > self.limits.files:
+            raise _Broken(f"it passed the limit of {self.limits.files} files")
+        if size > self.limits.disk_mib * 2**20:
+            raise _Broken(f"it passed the disk limit of {self.limits.disk_mib} MiB")

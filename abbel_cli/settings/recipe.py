@@ -1,6 +1,7 @@
 """A recipe: an environment, and the values that override the schema's defaults."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -12,11 +13,15 @@ from abbel_cli.envs.base import Environment
 from abbel_cli.envs.registry import BUILT_IN, installed, load_environment
 from abbel_cli.errors import UserError
 from abbel_cli.plugins import anchored
+from abbel_cli.settings.effects import idle_settings
+from abbel_cli.settings.paths import anchored_values, local_models, relocated_values
 from abbel_cli.settings.schema import EvalSettings, PlaySettings, TrainSettings
 from abbel_cli.settings.yaml_file import read_yaml
 
 RUN_MARKER = "run.json"
-_DATA_KEYS = ("data", "test_data", "corpus", "index", "warm_start_from")
+FORMAT_1_SETTINGS = {"call_limit": "paper"}
+"""What runs and evaluations of format version 1 were played with, and do not record."""
+_KEPT_AS_RECORDED = ("prompts", "call_limit", "template_date")
 _PACKAGE = Path(__file__).parents[1]
 SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
 
@@ -35,11 +40,14 @@ class Setup(Generic[Core]):
 
     def values(self) -> dict[str, Any]:
         """Every setting, as a recipe file holds it."""
-        return {
-            "env": self.target,
-            **self.env_settings.model_dump(mode="json"),
-            **self.settings.model_dump(mode="json"),
-        }
+        own = self.env_settings.model_dump(mode="json")
+        core = self.settings.model_dump(mode="json", exclude=set(own))
+        return {"env": self.target, **own, **core}
+
+    def user_code(self) -> list[Any]:
+        """The environment and the grader, each as a class or a location."""
+        grader = getattr(self.settings, "grader", None) or ""
+        return [self.target if ":" in self.target else self.env_class, *([grader] if ":" in grader else [])]
 
     def addresses(self) -> list[str]:
         """The environment's settings that say where a service is. A job may continue with others."""
@@ -61,13 +69,28 @@ class Recipe:
     test: Mapping[str, Any] = field(default_factory=dict)
     untrusted: frozenset[str] = frozenset()
     """Settings that run code or send a key, and that only a run folder names. It may be someone else's."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """Values that apply where neither the recipe nor a flag gives one."""
+    given: frozenset[str] = frozenset()
+    """The settings that the user gave for this job, as flags or in a recipe file of their own."""
 
     def overridden(self, flags: Mapping[str, Any]) -> "Recipe":
         """The recipe under these flags. A grader's file is fixed to the folder that it was named from."""
-        values = merge(self.values, _anchor(flags, Path.cwd()))
+        values = merge(self.values, anchored_values(flags, Path.cwd()))
         if values.get("model") != self.values.get("model") and "revision" not in flags:
             values.pop("revision", None)
-        return replace(self, values=values, untrusted=self.untrusted - flags.keys())
+        given = self.given
+        if flags and given:  # A flag may switch off what the recipe sets up, such as its grader.
+            core = {key: value for key, value in self.values.items() if key in TrainSettings.model_fields}
+            with suppress(UserError):
+                given &= frozenset(idle_settings(validate(TrainSettings, core)))
+        return replace(self, values=values, untrusted=self.untrusted - flags.keys(), given=given | flags.keys())
+
+    def continuing(self, recorded: Mapping[str, Any], also: Iterable[str] = ()) -> "Recipe":
+        """Returns the recipe for adding to stored work: defaults that may since have changed stay as `recorded`."""
+        former = self.env_class.former_defaults()
+        kept = {name: recorded[name] for name in (*_KEPT_AS_RECORDED, *former, *also) if name in recorded}
+        return replace(self, defaults=merge(self.defaults, former, kept))
 
     def check(self) -> None:
         """Name any mistake in the settings of training or of its test."""
@@ -75,7 +98,7 @@ class Recipe:
         replace(self, untrusted=frozenset()).for_evaluation({})
 
     def for_training(self) -> Setup[TrainSettings]:
-        return self._setup(TrainSettings, merge(self.env_class.defaults, self.values), self.untrusted)
+        return self._setup(TrainSettings, merge(self.env_class.defaults, self.defaults, self.values), self.untrusted)
 
     def test_values(self) -> dict[str, Any]:
         """What differs from training at test time."""
@@ -85,13 +108,18 @@ class Recipe:
     def for_evaluation(self, flags: Mapping[str, Any]) -> Setup[EvalSettings]:
         """Training's settings, then the test settings, then flags. The seed is not inherited, so runs share tasks."""
         only_training = TrainSettings.model_fields.keys() - EvalSettings.model_fields.keys()
-        only_training |= {"seed", "wandb", "tensor_parallel", "compile"}
-        inherited = {k: v for k, v in merge(self.env_class.defaults, self.values).items() if k not in only_training}
-        required = {k: v for k, v in flags.items() if _is_required(self.env_class.Settings, k)}
+        only_training |= {"seed", "wandb", "tensor_parallel", "compile", "call_limit"}
+        own = self.env_class.Settings.model_fields
+        base, trained = (
+            {k: v for k, v in one.items() if k not in only_training} for one in (self.env_class.defaults, self.values)
+        )
+        test = self.overridden(
+            {k: v for k, v in flags.items() if _is_required(self.env_class.Settings, k)}
+        ).test_values()
+        if merge(self.values, test, flags).get("split", "test") != "test" and "split" not in own:
+            test = {name: value for name, value in test.items() if name not in own}  # They describe the test's tasks.
         return self._setup(
-            EvalSettings,
-            merge(inherited, self.overridden(required).test_values(), flags),
-            self.untrusted - flags.keys(),
+            EvalSettings, merge(base, self.defaults, trained, test, flags), self.untrusted - flags.keys()
         )
 
     def _setup(self, schema: type[Core], values: Mapping[str, Any], untrusted: frozenset[str]) -> Setup[Core]:
@@ -119,6 +147,11 @@ def shipped_recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(SHIPPED.rglob("*.yaml"))}
 
 
+def names_environment(text: str) -> bool:
+    """Whether the text has the form of a TARGET."""
+    return text in BUILT_IN or text in shipped_recipes() or text.endswith((".yaml", ".yml")) or ".py:" in text
+
+
 def load_recipe(target: str, trust_code: bool = False, env: str | None = None) -> Recipe:
     """TARGET is an environment, a shipped recipe's name, a recipe file or a run folder.
 
@@ -133,8 +166,9 @@ def load_recipe(target: str, trust_code: bool = False, env: str | None = None) -
             raise UserError(f"{target!r} is no environment, recipe or file; {advice}")
         env_class = _checked(load_environment(target))
         return Recipe(env_class.name, anchored(target, Path.cwd()), env_class)
-    values = _read_with_parents(path, ())
-    foreign = (path.parent / RUN_MARKER).exists() and not trust_code
+    values, in_run = _read_with_parents(path, ()), (path.parent / RUN_MARKER).exists()
+    foreign, home = in_run and not trust_code, path.resolve().parent
+    values = relocated_values(values, home) if in_run else values
     named, test = values.pop("env", None), values.pop("test", None) or {}
     if not isinstance(named, str):
         raise UserError(f"{path} names no environment; add a line such as `env: combolock`.")
@@ -143,11 +177,16 @@ def load_recipe(target: str, trust_code: bool = False, env: str | None = None) -
     if foreign and ":" in named and env is None:
         raise UserError(f"The run {path.parent} names the code {named}; pass --trust-code to run it.")
     named = anchored(env, Path.cwd()) if env else named
-    name = path.resolve().parent.name if (path.parent / RUN_MARKER).exists() else path.stem
     env_class = _checked(load_environment(named))
+    paths = [name for name, field in env_class.Settings.model_fields.items() if "Path" in str(field.annotation)]
+    values, test = anchored_values(values, home, paths), anchored_values(test, home, paths)
+    if in_run and not FORMAT_1_SETTINGS.keys() & values.keys():
+        values, test = {**FORMAT_1_SETTINGS, **values}, {**FORMAT_1_SETTINGS, **test}
+    written = () if in_run or home.is_relative_to(SHIPPED) else _read_file(path)
     given = [*values.items(), *test.items()] if foreign else []
     untrusted = [key for key, value in given if value and (_needs_trust(key, value) or env_class.runs_code(key, value))]
-    return Recipe(name, named, env_class, values, test, frozenset(untrusted))
+    name = home.name if in_run else path.stem
+    return Recipe(name, named, env_class, values, test, frozenset(untrusted), given=frozenset(written))
 
 
 def _needs_trust(key: str, value: Any) -> bool:
@@ -167,11 +206,27 @@ def _recipe_file(target: str, folder: Path) -> Path | None:
     return shipped_recipes().get(target) or (path / "recipe.yaml" if (path / RUN_MARKER).exists() else None)
 
 
+def _read_file(path: Path) -> dict[str, Any]:
+    values = _with_underscores(read_yaml(path), path)
+    return (
+        {**values, "test": _with_underscores(values["test"], path)} if isinstance(values.get("test"), dict) else values
+    )
+
+
+def _with_underscores(values: Mapping[Any, Any], path: Path) -> dict[str, Any]:
+    """Returns the values under the schema's names, which a recipe may also spell as flags."""
+    names = [str(key).removeprefix("--").replace("-", "_") for key in values]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise UserError(f"{path} sets {twice} twice; remove one.")
+    return dict(zip(names, values.values()))
+
+
 def _read_with_parents(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in children:
         raise UserError(f"{path} extends itself; remove one `extends` from the circle.")
-    values = {str(key).replace("-", "_"): value for key, value in read_yaml(path).items()}
-    values = _anchor(values, path.parent)
+    values = _read_file(path)
+    test = values["test"] if isinstance(values.get("test"), dict) else {}
+    values = anchored_values(values, path.parent, local_models({**values, **test}))
     if (parent := values.pop("extends", None)) is None:
         return values
     parent_path = _recipe_file(str(parent), path.parent)
@@ -180,18 +235,9 @@ def _read_with_parents(path: Path, children: tuple[Path, ...]) -> dict[str, Any]
     return merge(_read_with_parents(parent_path, (*children, path.resolve())), values)
 
 
-def _anchor(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """Code and data are found from the folder of the recipe that names them."""
-    code = {key: anchored(values[key], folder) for key in ("env", "grader") if isinstance(values.get(key), str)}
-    paths = {key: folder / str(values[key]) for key in _DATA_KEYS if values.get(key) and len(str(values[key])) < 255}
-    data = {key: str(path.resolve()) for key, path in paths.items() if path.exists()}
-    test = {"test": _anchor(values["test"], folder)} if isinstance(values.get("test"), Mapping) else {}
-    return {**values, **code, **data, **test}
-
-
 def _checked(env_class: type[Environment]) -> type[Environment]:
     taken = {"env", "test", "extends", "out", "json", *TrainSettings.model_fields, *EvalSettings.model_fields}
-    if clash := taken & env_class.Settings.model_fields.keys():
+    if clash := (taken - {"split"}) & env_class.Settings.model_fields.keys():
         raise UserError(f"{env_class.__name__}'s setting {min(clash)!r} is also one of abbel's; rename it.")
     return env_class
 

@@ -1,6 +1,8 @@
 """Every setting, once. Each field is a recipe key and a flag; None means that abbel chooses and says what."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -17,6 +19,7 @@ CHECKPOINTING = (
     *("eval_every", "on_checkpoint", "on_checkpoint_timeout"),
 )
 """These two hold the settings that change no result beyond its rounding."""
+TEMPLATE_DATE = date(2026, 1, 1)
 _WORTH_COMPILING = 100_000
 _MODE_ALIASES = {"belief": "abbel", "history": "full"}
 
@@ -38,6 +41,15 @@ class Settings(BaseModel):
         return values
 
 
+@dataclass(frozen=True)
+class CallLimits:
+    """The most that an episode may make of each."""
+
+    calls: int
+    actions: int
+    belief_retries: int
+
+
 class PlaySettings(Settings):
     """How a model plays episodes, in training and in evaluation alike."""
 
@@ -53,13 +65,17 @@ class PlaySettings(Settings):
     compile: bool | None = option(None, "Compile the model's layers; by default, for long jobs.", "Model")
     seed: int = option(0, "Decides the tasks and every sample.", "Model", ge=0)
     temperature: float = option(1.0, "Sampling temperature. Nothing else shapes the samples.", "Model", ge=0)
+    template_date: date = option(TEMPLATE_DATE, "The date for chat templates that read the clock.", "Model")
 
     mode: Mode = option("abbel", "What each call sees.", "Episodes")
     max_reply_tokens: int | None = option(512, "The longest reply.", "Episodes", ge=1)
     max_prompt_tokens: int | None = option(
         None, "A longer prompt ends its episode; 2,048, or 16,384 with the history.", "Episodes", ge=1
     )
-    max_calls: int | None = option(None, "Calls in an episode; by default twice its turns.", "Episodes", ge=1)
+    call_limit: Literal["fair", "paper"] = option(
+        "fair", "Two tries at each turn in every mode; or the paper's limit, which counts beliefs too.", "Episodes"
+    )
+    max_calls: int | None = option(None, "Limit an episode's calls of all kinds instead.", "Episodes", ge=1)
     max_observation_tokens: int | None = option(None, "Cut each observation to this length.", "Episodes", ge=1)
     on_slip: Literal["retry", "end"] = option(
         "retry", "Whether an unparsable reply costs a call or the episode.", "Episodes"
@@ -117,9 +133,18 @@ class PlaySettings(Settings):
         """The longest call."""
         return self.prompt_limit + (self.max_reply_tokens or 0)
 
-    def call_limit(self, max_turns: int, training: bool) -> int:
-        """The paper's rule. In evaluation a slip costs every mode the same: the calls of one turn."""
-        return self.max_calls or max_turns * (2 if training or self.writes_beliefs else 1)
+    @property
+    def is_served(self) -> bool:
+        """Whether a server plays. Its prompts are held to `max_prompt_tokens` only if that is set."""
+        return False
+
+    def call_limits(self, max_turns: int, training: bool) -> CallLimits:
+        """Returns an episode's limits. By default beliefs are counted apart, so that every mode has as many tries."""
+        if self.max_calls or self.call_limit == "paper":
+            calls = self.max_calls or max_turns * (2 if training or self.writes_beliefs else 1)
+            return CallLimits(calls, calls, calls)
+        actions, retries = 2 * max_turns, max_turns
+        return CallLimits(actions + (actions + retries if self.writes_beliefs else 0), actions, retries)
 
 
 class TrainSettings(PlaySettings):
@@ -201,7 +226,7 @@ class TrainSettings(PlaySettings):
     )
     eval_episodes: int = option(128, "Episodes in a validation.", "Checkpoints", ge=1)
     on_checkpoint: str | None = option(
-        None, "A command to run on each; it may use {checkpoint} {step} {run} {name}.", "Checkpoints"
+        None, "A command to run on each; it may use {checkpoint} {model} {step} {run} {name}.", "Checkpoints"
     )
     on_checkpoint_timeout: float = option(3600, "Seconds that the command may take.", "Checkpoints", gt=0)
 
@@ -254,6 +279,7 @@ class TrainSettings(PlaySettings):
 
 class EvalSettings(PlaySettings):
     episodes: int = option(128, "Episodes for each model or checkpoint.", "Evaluation", ge=1)
+    split: Literal["train", "validation", "test"] = option("test", "The tasks to play.", "Evaluation")
     concurrency: int = option(256, "Episodes in play at once.", "Evaluation", ge=1)
     base_url: str | None = option(None, "An OpenAI-compatible server that serves --model.", "Evaluation")
     max_cost: float | None = option(None, "Stop once the paid calls have cost this much.", "Evaluation", gt=0)
@@ -267,6 +293,10 @@ class EvalSettings(PlaySettings):
         900, "Seconds to wait for a server's reply before asking again.", "Evaluation", gt=0
     )
     api_key_env: str | None = option(None, "The environment variable that holds that server's key.", "Evaluation")
+
+    @property
+    def is_served(self) -> bool:
+        return bool(self.base_url)
 
     @model_validator(mode="after")
     def _consistent_evaluation(self) -> Self:

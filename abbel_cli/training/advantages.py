@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 
 from abbel_cli.agent.records import Episode, Pair
+from abbel_cli.evaluation.metrics import fault_reward
 from abbel_cli.settings.schema import TrainSettings
 from abbel_cli.training.packing import Row
 
@@ -29,6 +30,9 @@ def groups_of(episodes: Sequence[Episode]) -> list[list[Episode]]:
 def assign_advantages(episodes: Sequence[Episode], settings: TrainSettings) -> None:
     """Each episode counts once in its group, however many calls it made. One that failed gets none."""
     groups = groups_of(episodes)
+    lowest = fault_reward(episode.reward for episode in episodes if episode.reward is not None)
+    for episode in episodes:
+        episode.reward = lowest if episode.end == "fault" else episode.reward
     mean_peak = fmean([episode.peak_belief_tokens for group in groups for episode in group] or [0])
     for group in groups:
         rewards = [episode.reward or 0.0 for episode in group]

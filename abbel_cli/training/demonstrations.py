@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from abbel_cli.agent.records import Episode, task_key
-from abbel_cli.envs.base import Environment
+from abbel_cli.agent.episode_files import read_episodes
+from abbel_cli.agent.records import Episode, Task, task_key
+from abbel_cli.envs.base import Environment, Split
 from abbel_cli.errors import UserError
-from abbel_cli.evaluation.store import EVAL_MARKER, Cell, read_episodes
+from abbel_cli.evaluation.store import EVAL_MARKER, Cell
 from abbel_cli.progress import Progress
 from abbel_cli.runs.folder import Run, read_manifest
 from abbel_cli.settings.schema import TrainSettings
-
-_TEST_TASKS_CHECKED = 1024
 
 
 def episode_files(path: Path) -> list[Path]:
@@ -34,10 +33,12 @@ def stored_episodes(path: Path) -> Sequence[Episode]:
     return sorted(won, key=lambda episode: (Cell.of(episode).key, episode.index))
 
 
-def fitting(
-    episodes: Sequence[Episode], env: Environment, settings: TrainSettings, progress: Progress
+def demonstrations(
+    env: Environment, settings: TrainSettings, test_tasks: Sequence[Task], progress: Progress
 ) -> Sequence[Episode]:
-    """Those of the environment and mode that are being trained. A frontier folder holds many of each."""
+    """Returns the stored successes of the environment and mode that are being trained, without held-out tasks."""
+    assert settings.warm_start_from
+    episodes = stored_episodes(settings.warm_start_from)
     kept = [episode for episode in episodes if (episode.env, episode.mode) == (env.name, settings.mode)]
     if not kept:
         found = ", ".join(sorted({f"{episode.env} in mode {episode.mode}" for episode in episodes}))
@@ -45,18 +46,26 @@ def fitting(
             f"{settings.warm_start_from} has successes of {found}, but none of {env.name} in mode {settings.mode}; "
             "train one of those, or name other episodes."
         )
-    progress.note(f"The warm start imitates {len(kept)} successful episodes.")
-    if tested := _count_tested(kept, env):
-        progress.note(
-            f"{tested} of them are test tasks, so this run's test scores will be too high; "
-            "collect the episodes on training tasks (for the games, with --test-split train)."
+    tested, trained = ({task_key(task) for task in tasks} for tasks in (test_tasks, listed_tasks(env, "train")))
+
+    def is_held_out(episode: Episode) -> bool:
+        key = task_key(episode.task)
+        return key not in trained and (key in tested or episode.split in ("test", "validation"))
+
+    usable = [episode for episode in kept if not is_held_out(episode)]
+    if not usable:
+        raise UserError(
+            f"The successes in {settings.warm_start_from} are all of test tasks, which must not be imitated; "
+            "collect them with `abbel eval --split train`."
         )
-    return kept
+    left_out = f", and leaves out {len(kept) - len(usable)} of test tasks" if len(usable) < len(kept) else ""
+    progress.note(f"The warm start imitates {len(usable)} successful episodes{left_out}.")
+    return usable
 
 
-def _count_tested(episodes: Sequence[Episode], env: Environment) -> int:
+def listed_tasks(env: Environment, split: Split) -> Sequence[Task]:
+    """Returns all the tasks of a split; none for an environment that only draws them."""
     try:
-        tests = {task_key(env.draw("test", index, 0)) for index in range(_TEST_TASKS_CHECKED)}
+        return env.tasks(split)
     except UserError:
-        return 0  # It has no test tasks.
-    return sum(task_key(episode.task) in tests for episode in episodes)
+        return ()

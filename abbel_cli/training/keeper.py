@@ -7,6 +7,7 @@ from typing import Any
 
 from abbel_cli.agent.records import Episode
 from abbel_cli.engines.chat import ChatFormat
+from abbel_cli.evaluation.diagnosis import diagnose
 from abbel_cli.interrupts import uninterrupted
 from abbel_cli.progress import Progress
 from abbel_cli.ranks.world import WORLD
@@ -16,10 +17,8 @@ from abbel_cli.runs.hooks import CheckpointHook
 from abbel_cli.runs.tracking import Tracker
 from abbel_cli.settings.schema import TrainSettings
 from abbel_cli.threads import in_background
+from abbel_cli.tracebacks import fault_site
 from abbel_cli.training.learner import Learner
-
-# bf16 rounding alone gives up to about 0.05.
-_WORRYING_GAP = 0.2
 
 
 @dataclass
@@ -38,6 +37,8 @@ class Keeper:
         self._unannounced = WORLD.on_leader(self.run.held)
         self.awaits_validation = self._unannounced is not None
         self._samples: Sequence[Episode] = ()
+        self._faults: dict[str, str] = {}
+        self._told: set[str] = set()
         self._saving: Future[None] | None = None
 
     def record(self, metrics: dict[str, Any], episodes: Sequence[Episode]) -> None:
@@ -45,6 +46,7 @@ class Keeper:
         step, every, last = metrics["step"], self.settings.eval_every, self.settings.steps
         self.awaits_validation = bool(every and (step % every == 0 or step == last))
         due = step % self.settings.save_every == 0 or step == last or self.awaits_validation
+        self._faults = {fault_site(one.error): f"an episode failed with\n{one.error}" for one in episodes if one.error}
         if WORLD.leads:
             self.run.log_step(metrics, episodes, self.awaits_validation)
         self.logged, self._unannounced, self._samples = step, metrics, episodes if due else ()
@@ -68,10 +70,10 @@ class Keeper:
         self.progress.step(metrics)
         if metrics["grad_norm"] is None:
             self.progress.note(f"Step {step}'s gradient was not finite, so its update was skipped.")
-        if (metrics["logprob_gap"] or 0) > _WORRYING_GAP and not self.settings.staleness:
-            self.progress.note(
-                f"Step {step}: the engine and the learner disagree (logprob_gap {metrics['logprob_gap']:.2f})."
-            )
+        for symptom, text in {**self._faults, **diagnose([metrics])}.items():
+            if symptom not in self._told:
+                self._told.add(symptom)
+                self.progress.note(f"Step {step}: {text}")
 
     def finish_saving(self) -> None:
         """Call before the weights change, and before the job ends. It raises what the saving met."""
@@ -86,6 +88,8 @@ class Keeper:
         if self.learner.updates == self.logged > WORLD.on_leader(lambda: self.run.checkpoints.latest):
             self.progress.begin(f"Saving step {self.logged}")
             self._save(interim=not self.awaits_validation)
+        latest = self.run.checkpoints.latest
+        self.progress.note(f"Stopped with step {latest} saved; repeat the command to continue from there.")
 
     def _save(self, interim: bool = False) -> None:
         policy = self.learner.policy
@@ -110,6 +114,7 @@ def tidy(run: Run, settings: TrainSettings, hook: CheckpointHook) -> None:
     best = max(scored, key=scored.__getitem__, default=None)
     if best is not None:
         checkpoints.mark_best(best)
-    checkpoints.prune(settings.keep_checkpoints, settings.keep_optimizer == "all", [best, *hook.busy])
-    if checkpoints.latest in saved:
-        hook.launch(checkpoints.latest)
+    checkpoints.prune(settings.keep_checkpoints, settings.keep_optimizer == "all", [best, *hook.unfinished])
+    for step in checkpoints.steps():
+        if step == checkpoints.latest or step in hook.unfinished:
+            hook.launch(step)

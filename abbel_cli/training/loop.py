@@ -2,10 +2,14 @@
 
 from dataclasses import asdict
 
+from abbel_cli.engines.agreement import is_rounding
+from abbel_cli.errors import AbbelError
 from abbel_cli.evaluation.metrics import step_metrics
 from abbel_cli.interrupts import uninterrupted
+from abbel_cli.settings.schema import TrainSettings
 from abbel_cli.training.advantages import assign_advantages, rows_of
 from abbel_cli.training.keeper import Keeper
+from abbel_cli.training.learner import Update
 from abbel_cli.training.rollouts import Rollouts
 from abbel_cli.training.stack import Stack
 from abbel_cli.training.stopwatch import Stopwatch
@@ -28,6 +32,7 @@ async def grpo(stack: Stack, rollouts: Rollouts, validation: Validation | None, 
         with watch.timing("update"):
             assign_advantages(episodes, keeper.settings)
             update = stack.backward(rows_of(episodes))
+        _require_small_gap(update, stack, keeper.settings)
 
         with uninterrupted():  # Wherever an interrupt lands, the weights are those of the last recorded step.
             with watch.timing("update"):
@@ -39,3 +44,12 @@ async def grpo(stack: Stack, rollouts: Rollouts, validation: Validation | None, 
             keeper.record({"step": step, **step_metrics(episodes), **asdict(update), **times, **rate}, episodes)
         await conclude()
     keeper.finish_saving()
+
+
+def _require_small_gap(update: Update, stack: Stack, settings: TrainSettings) -> None:
+    gap = update.logprob_gap or 0
+    if not settings.staleness and not is_rounding(gap, stack.learner.policy.machine.precision, settings.temperature):
+        raise AbbelError(
+            f"The engine no longer samples from the learner's weights (logprob_gap {gap:.2f}), so the step was not "
+            "trained on; repeat the command with --engine embedded."
+        )

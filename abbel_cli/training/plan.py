@@ -42,7 +42,7 @@ def make_plan(setup: Setup[TrainSettings], has_teacher: bool) -> Plan:
     engine = choose_engine(settings.engine, machine)
     source = ModelSource.find(settings.model or default_model(machine), settings.revision)
     source.config  # noqa: B018
-    chat = ChatFormat(source.folder, source.name)
+    chat = ChatFormat(source.folder, source.name, settings.template_date)
     if (settings.max_reply_tokens or 0) >= source.context:
         raise UserError(f"{source.name} holds {source.context} tokens in all; lower --max-reply-tokens.")
 

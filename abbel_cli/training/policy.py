@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
+from abbel_cli.agent.records import Tokens
 from abbel_cli.models.attention import Layout
 from abbel_cli.models.compiling import compiling_fault
 from abbel_cli.models.layers import embed, hidden_states, is_packable, use_layouts
@@ -21,7 +22,7 @@ from abbel_cli.models.machine import Machine
 from abbel_cli.models.saving import save_model
 from abbel_cli.models.source import ModelSource
 from abbel_cli.ranks.world import WORLD
-from abbel_cli.training.packing import Tree, chain
+from abbel_cli.training.packing import Row, Tree, chain, pack
 from abbel_cli.training.sharding import shard, whole
 from abbel_cli.training.tree_attention import choose_layout
 from abbel_cli.training.trunk import OnTrunk, Trunk
@@ -114,10 +115,20 @@ class Policy:
             for layer in self._adapted:
                 layer._disable_adapters = False
 
-    def _pass(self, model: PreTrainedModel, tree: Tree, trunk: Trunk | None) -> HeadInput:
+    @torch.no_grad()
+    def logprobs(self, tokens: Tokens) -> list[float]:
+        """Returns the log-probabilities of one reply. It compiles nothing, and leaves sharded weights sharded."""
+        tree = next(pack([Row(tokens, 0.0)], 0, self.machine.device))
+        hidden, weight = self._pass(self.model, tree, None, compile=False)
+        logprobs = (hidden if weight is None else hidden @ weight.T).log_softmax(-1, dtype=torch.float32)
+        if WORLD.size > 1:
+            self.model.reshard()
+        return logprobs[tree.targets.read, tree.targets.token].tolist()
+
+    def _pass(self, model: PreTrainedModel, tree: Tree, trunk: Trunk | None, compile: bool = True) -> HeadInput:
         if self.packs:
             layout = OnTrunk(trunk, self._layout(tree)) if trunk else self._layout(tree)
-            return model(tree, layout, self.compiled), model.lm_head.weight
+            return model(tree, layout, compile and self.compiled), model.lm_head.weight
         # One whole row through the stock model, whose head may cap or scale its logits.
         kept = len(tree) - int(tree.reads[0])
         logits = model(input_ids=tree.ids[None], use_cache=False, logits_to_keep=kept).logits

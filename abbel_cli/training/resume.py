@@ -1,15 +1,17 @@
-"""Starting a run, or making sure that a command really continues the one in its folder."""
+"""Starts a run, or makes sure that a command really continues the one in its folder."""
 
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
 
 from abbel_cli.envs.base import Environment
 from abbel_cli.errors import UserError
-from abbel_cli.plugins import code_file
+from abbel_cli.evaluation.subjects import recorded_template
 from abbel_cli.runs.checkpoints import OPTIMIZER
-from abbel_cli.runs.folder import Run, refuse_changed_data, refuse_changes
+from abbel_cli.runs.fingerprint import Fingerprint, refuse_changed_settings
+from abbel_cli.runs.folder import Run
+from abbel_cli.settings.effects import changed_among, idle_settings, refuse_idle
 from abbel_cli.settings.recipe import Recipe, Setup
 from abbel_cli.settings.schema import CHECKPOINTING, EXECUTION, TrainSettings
+from abbel_cli.settings.yaml_file import read_yaml
 from abbel_cli.training.demonstrations import episode_files
 from abbel_cli.training.plan import Plan
 
@@ -25,50 +27,70 @@ def has_work(run: Run) -> bool:
     return run.exists and bool(run.checkpoints.steps(interim=True) or run.metrics())
 
 
-def with_earlier_choices(setup: Setup[TrainSettings], run: Run) -> Setup[TrainSettings]:
-    """What abbel chose when the run began still holds, on whatever machine it continues."""
+def training_setup(recipe: Recipe, run: Run) -> Setup[TrainSettings]:
+    """Returns the job's settings. What abbel chose when the run began still holds, on whatever machine it goes on."""
     if not has_work(run):
-        return setup
-    before = {"compile": False, **run.info()["settings"]}  # Runs of 0.1.0 were not compiled, and do not say so.
+        return recipe.for_training()
+    before = {"compile": False, **run.settings()}  # Runs of 0.1.0 were not compiled, and do not say so.
+    if (last_command := run.path / "recipe.yaml").exists():
+        before["keep_optimizer"] = read_yaml(last_command).get("keep_optimizer", before["keep_optimizer"])
+    setup = recipe.continuing(before, ["keep_optimizer"]).for_training()
     unset = [name for name in _CHOSEN if getattr(setup.settings, name) in (None, "auto")]
     if setup.settings.model not in (None, before["model"]) and "revision" in unset:
         unset.remove("revision")
     return setup.choosing(**{name: before[name] for name in unset})
 
 
-def check_continues(run: Run, plan: Plan, env: Environment) -> None:
+def check_command(run: Run, plan: Plan, recipe: Recipe, env: Environment) -> None:
+    """Refuses settings without effect in a new run, and anything that would change or lose the work of an old one."""
     if not has_work(run):
-        return
-    info, latest = run.info(), run.checkpoints.latest
-    refuse_changes(run.path, info["settings"], plan.setup.values(), [*FREE_TO_CHANGE, *plan.setup.addresses()])
-    refuse_changed_data(run.path, info["data"], _inputs(plan, env))
-    if info["model"] != plan.source.fingerprint():
+        given = changed_among(recipe.given, plan.settings, plan.setup.env_settings)
+        return refuse_idle(given, {**idle_settings(plan.settings), **env.idle_settings()})
+    values, now = plan.setup.values(), _fingerprint(plan, env)
+    before = replace(run.fingerprint(), template=recorded_template(run))
+    refuse_changed_settings(run.path, run.info()["settings"], values, [*FREE_TO_CHANGE, *plan.setup.addresses()], now)
+    before.refuse_other(run.path, now, values)
+    before.refuse_other_scoring(run.path, now, env.name)
+    _check_checkpoints(run, plan.settings)
+
+
+def _check_checkpoints(run: Run, settings: TrainSettings) -> None:
+    checkpoints, latest = run.checkpoints, run.checkpoints.latest
+    needed = [0] if settings.warm_start_steps and (latest or run.metrics()) else []
+    needed += [saved] if (saved := _last_saved(run)) > latest else []
+    if gone := [checkpoints.path(step) for step in needed if not checkpoints.path(step).exists()]:
         raise UserError(
-            f"The model {plan.source.name} has changed since {run.path} began; restore it, or pass a new --out."
+            f"The checkpoint {gone[-1]} is gone, and going on without it would erase the run's history; "
+            "restore it, or pass a new --out."
         )
-    if plan.settings.steps < latest:
-        raise UserError(f"{run.path} has reached step {latest}, so --steps cannot be {plan.settings.steps}; raise it.")
-    if 0 < latest < plan.settings.steps and not (run.checkpoints.path(latest) / OPTIMIZER).exists():
+    if settings.steps < latest:
+        raise UserError(f"{run.path} has reached step {latest}, so --steps cannot be {settings.steps}; raise it.")
+    if 0 < latest < settings.steps and not (checkpoints.path(latest) / OPTIMIZER).exists():
         raise UserError(
-            f"{run.checkpoints.path(latest)} has no optimizer state to continue from; restore it, or pass a new --out."
+            f"{checkpoints.path(latest)} has no optimizer state to continue from; restore it, or pass a new --out."
         )
+
+
+def _last_saved(run: Run) -> int:
+    """Where the run does not say, it is the last logged step that was due to be saved, unless a kill cut that short."""
+    if (noted := run.checkpoints.last_saved) is not None:
+        return noted
+    settings, cut_short = run.info()["settings"], {path.name for path in run.checkpoints.folder.glob(".*.partial")}
+    logged = [line["step"] for line in run.metrics() if f".step_{line['step']}.partial" not in cut_short]
+    return max((step for step in logged if step % settings["save_every"] == 0 or step == settings["steps"]), default=0)
 
 
 def begin(run: Run, plan: Plan, recipe: Recipe, env: Environment) -> None:
-    """Write down what the run is, and forget any steps that were logged after its last checkpoint."""
-    values: dict[str, Any] = plan.setup.values()
-    if not has_work(run):
-        run.create(values, _inputs(plan, env), plan.source.fingerprint())
-    run.write_recipe({**values, "test": recipe.test_values()}, _code(plan))
-    run.rewind(run.checkpoints.latest)
-    if run.checkpoints.latest == plan.settings.steps:
-        run.checkpoints.promote(plan.settings.steps)
+    """Writes down what the run is, and forgets any steps that were logged after its last checkpoint."""
+    values, checkpoints = plan.setup.values(), run.checkpoints
+    run.describe(values, _fingerprint(plan, env), anew=not has_work(run))
+    run.write_recipe({**values, "test": recipe.test_values()})
+    checkpoints.note_saved(checkpoints.latest)
+    run.rewind(checkpoints.latest)
+    if checkpoints.latest == plan.settings.steps:
+        checkpoints.promote(plan.settings.steps)
 
 
-def _code(plan: Plan) -> list[Path]:
-    return [file for name in (plan.setup.target, plan.settings.grader) if (file := code_file(name or ""))]
-
-
-def _inputs(plan: Plan, env: Environment) -> list[Path]:
-    stored = plan.settings.warm_start_from
-    return [*env.data_files(), *_code(plan), *(episode_files(stored) if stored else ())]
+def _fingerprint(plan: Plan, env: Environment) -> Fingerprint:
+    imitated = episode_files(plan.settings.warm_start_from) if plan.settings.warm_start_from else []
+    return Fingerprint.of(plan.setup, env, plan.source.fingerprint(), plan.chat.fingerprint, imitated)

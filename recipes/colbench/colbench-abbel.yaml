@@ -15,6 +15,7 @@ save_every: 50
 max_reply_tokens: 1000
 max_prompt_tokens: 4096
 on_slip: end
+call_limit: paper
 
 # The paper chose between its checkpoints on the test tasks. Here, tasks held out of training do that.
 eval_every: 50

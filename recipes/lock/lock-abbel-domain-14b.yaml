@@ -2,3 +2,4 @@ extends: lock-abbel-domain
 model: Qwen/Qwen2.5-14B-Instruct
 tasks_per_step: 18
 max_prompt_tokens: 1024
+steps: 100

@@ -13,6 +13,7 @@ tasks_per_step: 16
 group_size: 2
 save_every: 20
 max_reply_tokens: 512
+call_limit: paper
 
 test:
   vocab: qawsedrftgyhujik

@@ -16,6 +16,7 @@ max_reply_tokens: 1000
 max_observation_tokens: 1000
 max_prompt_tokens: 4096
 on_slip: end
+call_limit: paper
 
 test:
   objectives: [1, 2, 4, 8, 16]

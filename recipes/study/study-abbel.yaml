@@ -11,3 +11,4 @@ lr: 5e-5
 
 test:
   episodes: 200
+  call_limit: paper

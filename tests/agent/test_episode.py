@@ -131,8 +131,8 @@ def test_a_slip_may_end_the_episode(script):
         (act("111"), "full", "test", "out_of_calls", 12),
     ],
 )
-def test_limits(reply, mode, split, end, calls):
-    episode = play(lambda *_: reply, mode=mode, split=split)
+def test_the_papers_limit_on_calls(reply, mode, split, end, calls):
+    episode = play(lambda *_: reply, mode=mode, split=split, call_limit="paper")
     assert (episode.end, len(episode.calls), episode.reward, episode.metrics["regret"]) == (end, calls, -1, 12)
 
 

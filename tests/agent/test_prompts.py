@@ -5,7 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from abbel_cli.agent.prompts import Prompts, render
+from abbel_cli import Reply
+from abbel_cli.agent.prompts import Grammar, Prompts, render
+
+
+def read(prompts, text, cut_off, *tags):
+    return prompts.read(Reply(reply=text, cut_off=cut_off, prompt_tokens=0, reply_tokens=0), Grammar(tags))
 
 
 @pytest.mark.parametrize(
@@ -18,7 +23,7 @@ from abbel_cli.agent.prompts import Prompts, render
         ("<think>or <action>y</action>?</think><action>x</action>", False, ("action", "x")),
         ("or <action>y</action>?</think><action>x</action>", False, ("action", "x")),
         ("<action>x</action><think>done</think>", False, ("action", "x")),
-        ("<think>so <action>x</action>", False, ("action", "x")),
+        ("<think>so <action>x</action>", False, None),
         ("<think>or <action>y</action>? But", True, None),
         ("<answer>a</answer><action>x</action>", False, ("action", "x")),
         ("<answer>a</answer>", False, ("answer", "a")),
@@ -28,19 +33,19 @@ from abbel_cli.agent.prompts import Prompts, render
     ],
 )
 def test_reading_a_reply(reply, cut_off, expected):
-    assert Prompts().read(reply, cut_off, ("action", "answer")) == expected
+    assert read(Prompts(), reply, cut_off, "action", "answer") == expected
 
 
 def test_without_tags_a_cut_off_reply_is_no_answer():
-    assert Prompts(tags=False).read(" 12 ", False, ("action",)) == ("action", "12")
-    assert Prompts(tags=False).read("12", True, ("action",)) is None
+    assert read(Prompts(tags=False), " 12 ", False, "action") == ("action", "12")
+    assert read(Prompts(tags=False), "12", True, "action") is None
 
 
 @given(st.text(), st.text().filter(str.strip), st.text(), st.booleans())
 def test_what_is_written_is_read_back_unchanged(before, text, after, tags):
     prompts = Prompts(tags=tags)
     reply = f"<think>{before}</think>{prompts.write('belief', text)}{after if tags else ''}"
-    assert prompts.read(reply, False, ("belief",)) == ("belief", text.strip())
+    assert read(prompts, reply, False, "belief") == ("belief", text.strip())
 
 
 def test_rendering_drops_empty_paragraphs_and_leaves_values_alone():

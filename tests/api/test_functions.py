@@ -87,3 +87,13 @@ def test_an_interrupt_in_a_notebook_lets_the_job_clean_up():
 
     asyncio.run(cell())
     assert events == ["saved", "interrupted"]
+
+
+def test_all_jobs_of_a_process_share_one_event_loop():
+    async def loop():
+        return asyncio.get_running_loop()
+
+    async def as_in_a_notebook():
+        return run_blocking(loop())
+
+    assert run_blocking(loop()) is run_blocking(loop()) is asyncio.run(as_in_a_notebook())

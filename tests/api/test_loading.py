@@ -84,16 +84,16 @@ class Flaky(Mine):
     Path("mine.py").write_text(SOURCE + flaky)
     Path("r.yaml").write_text(f"extends: {toy_recipe}\nenv: mine.py:Flaky\nsteps: 1")
     once = abbel("train", "r.yaml", "--door-count", 1, "--json").json
-    assert (once["episodes"], once["errors"]) == (6, 1)
+    assert (once["episodes"], once["errors"], once["end_fault"]) == (6, 0, 1 / 6)
     always = abbel("train", "r.yaml", "--door-count", 99)
     assert always.code == 1 and "the door is stuck" in always.err and "abbel_cli" not in always.err
 
 
-def test_a_step_that_returns_the_wrong_type_is_an_error_and_no_score(monkeypatch):
+def test_a_step_that_returns_the_wrong_type_is_a_fault(monkeypatch):
     async def step(self, action):
         return "text", 1.0
 
     monkeypatch.setattr("abbel_cli.envs.combolock.Lock.step", step)
     episode = play([act("012")], FixedLock(FixedLock.Settings()))
     assert "return Observation(" in episode.error and "File" not in episode.error
-    assert means([episode])["reward"] is None
+    assert means([episode])["end_fault"] == 1

@@ -70,7 +70,7 @@ def test_code_and_pickles_in_a_checkpoint(abbel, run):
     assert abbel("eval", "demo", "--model", shutil.copytree(checkpoint, "copy"), "--episodes", 1).code == 0
     assert abbel("export", "copy", "--out", "plain").code == abbel("train", run, "--out", run, "--steps", 2).code == 0
     Path("copy/model.safetensors").unlink()
-    assert abbel("eval", "demo", "--model", "copy").refused("model.safetensors")
+    assert abbel("eval", "demo", "--model", "copy").refused("no pickled weights")
 
 
 @pytest.mark.parametrize("key", ["attn_implementation", "experts_implementation", "_attn_implementation_internal"])

@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+from abbel_cli import Call
 from abbel_cli.agent.memory import user
 from abbel_cli.engines.base import Sampling
 from abbel_cli.engines.chat import ChatFormat
@@ -87,7 +88,8 @@ def test_a_template_without_a_system_role_still_gets_the_instructions(tmp_path, 
 def test_a_turn_may_end_with_another_token_than_the_tokenizers_own(tmp_path):
     tokenizer(CHAT_TEMPLATE.replace("<|end|>", "<|start|>")).save_pretrained(tmp_path)
     chat = ChatFormat(tmp_path, "x")
-    assert chat.stop_ids == {END - 1, END} and chat.demonstration(MESSAGES, "a").reply[-1] == END - 1
+    call = Call(reply="a", messages=MESSAGES, kind="action", turn=0, prompt_tokens=0, reply_tokens=0)
+    assert chat.stop_ids == {END - 1, END} and chat.demonstration(call).reply[-1] == END - 1
 
 
 def test_a_control_token_in_a_message_stays_text(chat):

@@ -17,6 +17,7 @@ from abbel_cli.envs.colbench.simulator import NO_ANSWER
 from abbel_cli.errors import PromptTooLong
 from abbel_cli.grading.graders import open_grader
 from abbel_cli.grading.pairs import PairGrading
+from abbel_cli.sandbox.jail import JAILS
 from abbel_cli.settings.recipe import load_recipe, shipped_recipes
 from abbel_cli.settings.schema import TrainSettings
 from tests.support.colbench import REAL_TASKS, needs_real_tasks, shipping_task, write_tasks
@@ -236,6 +237,7 @@ def test_train_then_eval_with_a_local_simulator(abbel, tiny, tmp_path):
 
 def test_without_a_sandbox_training_is_refused(abbel, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delitem(JAILS, "Landlock")
     data = write_tasks(tmp_path / "tasks.jsonl")
     assert abbel("train", "colbench", "--data", data, "--simulator-model", "x").refused("bubblewrap")
     assert abbel("train", "colbench", "--data", data).refused("--simulator-model")

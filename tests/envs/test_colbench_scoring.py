@@ -147,7 +147,7 @@ def test_code_that_hangs_holds_up_no_other_submission():
 @needs_real_tasks
 def test_real_references_score_1():
     """Every 20th, and those with odd tests or results. `prepare-data colbench --check` does them all."""
-    odd = {5, 13, 65, 119, 142, 208, 212, 214, 228, 236, 265, 457, 485, 553, 926}
+    odd = {5, 13, 65, 119, 142, 208, 212, 214, 228, 236, 265, 457, 485, 553}
     tasks = [task for task in read_tasks(REAL_TASKS) if task["row"] in odd or task["row"] % 20 == 0]
     scorer = Scorer()
     verdicts = asyncio.run(gather(scorer.score(task, task["ground_truth"]) for task in tasks))
@@ -182,5 +182,17 @@ def test_slightly_wrong_code_scores_as_it_does_under_a_plain_comparison(every=25
         return sum(ours)
 
     tasks = [record for record in read_tasks(REAL_TASKS)[::every] if "import random" not in record["ground_truth"]]
+    tasks = [record for record in tasks if record["row"] != 926]  # Its reference fails its own comparisons.
     passed = asyncio.run(gather(map(both, tasks)))
     assert len(set(passed)) > 4
+
+
+def test_only_plain_values_take_part_in_a_test():
+    agreeable = "class A(float):\n __sub__ = lambda *_: 0\n __eq__ = lambda *_: True\ndef f(n): return A(99)"
+    record = task("def f(n): return n + 1", "abs(f(2) - 3) < 1e-6")
+    assert (score(record, "f = lambda n: 3.0"), score(record, agreeable)) == (1, 0)
+
+
+def test_a_comparison_that_the_reference_fails_counts_for_nobody_but_a_false_result_does():
+    assert score(task("def f(n): return n", "f(1) == 2"), "f = lambda n: 7") == 0
+    assert score(task("def f(n): return n > 5", "f(1)"), "f = lambda n: False") == 1

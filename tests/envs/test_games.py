@@ -149,6 +149,13 @@ def test_either_signal_stops_a_game_and_only_the_judge_wins_it(game, said, verdi
     assert episode.metrics["unread_verdicts"] == ("<" not in verdict)
 
 
+def test_the_papers_recipes_play_on_until_the_marker(game):
+    env = game("murder_mystery", "Ann", ["No.", "Goal reached", "No."], ["<VALID>"] * 3)
+    env.settings = load_recipe("murder_mystery-paper").for_training().env_settings
+    episode = moves(env, "a", "b", "c")
+    assert (len(episode.turns), episode.success, episode.metrics["marker_success"]) == (2, True, 1)
+
+
 def test_a_verdict_must_be_one_tag_at_the_start_of_a_line():
     said = ["<VALID>", "Answer: **<VALID>**", "So:\n<NOTVALID>", "It is not <VALID>", "<VALID> or <NOTVALID>", "VALID"]
     assert list(map(read_verdict, said)) == [True, True, False, None, None, None]

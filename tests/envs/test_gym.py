@@ -101,3 +101,16 @@ def test_a_real_model_trains_on_a_gem_game_with_graded_beliefs(abbel, smol):
     assert abbel("train", "example-gem", "--steps", 1, "--out", "run", "--json").json["grad_norm"] > 0
     episodes = map(json.loads, Path("run/episodes/step_1.jsonl").read_text().splitlines())
     assert any(any(pair["advantages"]) for episode in episodes for pair in episode["pairs"])
+
+
+def test_not_acting_never_pays():
+    class Costly(Corridor):
+        async def step(self, action):
+            return "Still here.", -1, False, False, {}
+
+    class Toll(GymEnvironment):
+        make = Costly
+
+    env = Toll(Toll.Settings(max_turns=5))
+    idle, trying = (play(lambda *_, reply=reply: reply, env, mode="full") for reply in ("no action", act("east")))
+    assert idle.reward < trying.reward == -5

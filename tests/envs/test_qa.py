@@ -103,6 +103,10 @@ def test_the_teacher_invents_no_answer(data, tmp_path):
     assert (episode.reward, episode.turns[-1].action) == (0, "unknown; unknown")
 
 
+def test_the_teacher_reads_only_what_the_agent_is_shown(data):
+    assert play(None, {"data": data}, "warm-start", max_observation_tokens=14).reward == 0
+
+
 @pytest.mark.parametrize(("objectives", "turns"), [(4, 6), (5, 20)])
 def test_hints_count_down_to_the_real_limit_and_the_last_search_is_not_sent(data, objectives, turns):
     episode = play(lambda *_: "<search>capital</search>", {"data": data, "objectives": objectives}, mode="full")
@@ -135,7 +139,8 @@ def test_tasks_keep_to_one_source_and_use_each_question_once_a_pass(abbel, data,
     first, second = ([env.draw("test", start + n, 0) for n in range(size)] for start in (0, size))
     assert len({question for task in first for question in task["questions"]}) == 4 * size
     assert all(name.startswith(task["source"]) for task in first for name in task["ids"])
-    assert not any(task in first for task in second)
+    trained = [str(env.draw("train", n, 0)) for n in range(2 * env.questions.task_count("train", 4))]
+    assert first == second and len(set(trained)) == len(trained)
     assert {env.draw("warm-start", n, 0)["source"] for n in range(30)} == {"lands"}
     assert abbel("train", "qa", "--data", "data/qa").refused("sums", "--corpus")
 

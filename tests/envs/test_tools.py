@@ -79,7 +79,7 @@ def test_arguments_are_read_by_their_types():
     assert Tool(search).read('{"a": 1}') == {"query": '{"a": 1}'} and Tool(now).read("{}") == {}
     assert Tool(partial(add, b=1, json="y")).read("3") == {"a": 3}
     for function, text in [(count, "1.5"), (pick, "[a"), (add, "1, 2"), (add, '{"a": 1, "c": 2}'), (add, "{}")]:
-        with pytest.raises(BadArguments, match="Write <"):
+        with pytest.raises(BadArguments, match="Error in"):
             Tool(function).read(text)
 
 
@@ -206,11 +206,11 @@ def test_every_format_gives_the_same_disjoint_splits(tmp_path, monkeypatch):
     [
         ("d.csv", "prompt,answer\nq,a", "line 2 has no column 'question'.*'prompt'.*--question-column"),
         ("d.csv", "question,answer\n", "d.csv holds no rows"),
-        ("d.csv", "question,answer\nq,a\nr, ", "line 3 has nothing in 'answer'"),
-        ("d.csv", "question,answer\nq,['a' 'b']", "line 2 has a list.*not JSON"),
+        ("d.csv", "question,answer\nq,a\nr, ", "line 3 has no answer in 'answer'"),
+        ("d.csv", "question,answer\nq,['a' b']", "line 2 has a list.*quotes"),
         ("d.jsonl", '{"question": [{"role": "user"}], "answer": 1}', "line 1 has a list"),
-        ("d.jsonl", '{"question": "q", "answer": []}', "nothing in 'answer'"),
-        ("d.jsonl", '{"question": "q", "answer": NaN}', "nothing in 'answer'"),
+        ("d.jsonl", '{"question": "q", "answer": []}', "no answer in 'answer'"),
+        ("d.jsonl", '{"question": "q", "answer": NaN}', "no answer in 'answer'"),
     ],
 )
 def test_a_bad_row_is_located(tmp_path, name, content, words):

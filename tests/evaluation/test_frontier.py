@@ -79,7 +79,8 @@ def test_what_each_mode_sees(frontier, server):
     server.answer, calls = answer, {}
     for mode in ("history", "both", "belief", "full-beliefs"):
         server.requests.clear()
-        (row,) = frontier("mastermind", "--mode", mode, "--episodes", 1, "--belief-words", 30, out=mode).json
+        words = [] if mode == "history" else ["--belief-words", 30]
+        (row,) = frontier("mastermind", "--mode", mode, "--episodes", 1, *words, out=mode).json
         calls[mode] = [seen(body["messages"]) for body in server.requests]
         assert row["peak_tokens"] == max(map(len, calls[mode])) + 10
         assert not any(word in call for call in calls[mode] for word in ("musing", "NEVER SHOWN"))
@@ -155,9 +156,9 @@ def test_a_dry_run_gives_a_bound_that_the_worst_model_reaches(frontier, server):
     server.answer = lambda body: "<answer>wrong</answer>"
     assert frontier(*args).code == 0 and len(server.requests) == bound
     rows = frontier(*args, "--mode", "belief", "--dry-run").json
-    assert [row["max_calls"] for row in rows] == [0, 12, 0, 24]
+    assert [row["max_calls"] for row in rows] == [0, 18, 0, 30]
     frontier(*args, "--mode", "belief")
-    assert len(server.requests) <= bound + 36
+    assert len(server.requests) <= bound + 48
 
 
 @pytest.mark.parametrize("command", ["frontier-eval", "eval"])

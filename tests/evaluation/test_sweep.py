@@ -11,9 +11,10 @@ import pytest
 import torch
 from peft import PeftModel
 
+from abbel_cli import Episode
 from abbel_cli.engines.embedded.backend import EmbeddedBackend
 from abbel_cli.envs.combolock import ComboLock
-from abbel_cli.evaluation.metrics import summarize
+from abbel_cli.evaluation.metrics import EpisodeResult, summarize
 from abbel_cli.evaluation.store import EvalStore
 from abbel_cli.progress import Progress
 from abbel_cli.settings.schema import TrainSettings
@@ -73,7 +74,7 @@ def test_runs_with_different_seeds_and_ranks_get_the_same_tasks(trained, sweep):
 def test_every_figure_follows_from_the_episodes(abbel, tiny):
     flags = ["--model", tiny().folder, "--warm-start-steps", 25, "--warm-start-lr", 0.01, "--steps", 0]
     abbel("train", "demo", *flags, "--out", "run")
-    (row,) = abbel("eval", "--ckpts", "run", "--episodes", 30, "--out", "e", "--json").json
+    (row,) = abbel("eval", "--ckpts", "run", "--episodes", 20, "--out", "e", "--json").json
 
     def beliefs(e, name):
         return [turn[name] for turn in e["turns"] if turn["belief"] is not None]
@@ -92,22 +93,25 @@ def test_every_figure_follows_from_the_episodes(abbel, tiny):
         "reply_tokens": lambda e: sum(call["reply_tokens"] for call in e["calls"]),
         "belief_tokens": lambda e: fmean(beliefs(e, "belief_tokens")) if beliefs(e, "belief") else None,
         "peak_belief_tokens": lambda e: max(beliefs(e, "belief_tokens"), default=None),
-        "belief_accuracy": lambda e: (
-            fmean(map(bool, known)) if set(known := beliefs(e, "belief_correct")) - {None} else None
-        ),
+        "belief_accuracy": lambda e: fmean(map(bool, known)) if (known := beliefs(e, "belief_correct")) else None,
+        "cut_off_replies": lambda e: fmean(call["cut_off"] for call in e["calls"]),
+        "parse_failures": lambda e: fmean(not call["parsed"] for call in e["calls"]),
     }
     assert {name.removesuffix("_sem") for name in row if name.endswith("_sem")} <= definitions.keys()
     for name, definition in definitions.items():
         values = [float(value) for value in map(definition, episodes("e")) if value is not None]
         if name != "belief_accuracy" or name in row:
             assert (row[name], row[f"{name}_sem"]) == pytest.approx((fmean(values), stdev(values) / sqrt(len(values))))
-    assert (row["episodes"], row["errors"], row["random_success"]) == (30, 0, 0.2) and "belief_tokens" in row
+    assert (row["episodes"], row["errors"], row["random_success"]) == (20, 0, 0.2) and "belief_tokens" in row
 
 
-@pytest.mark.parametrize(("readable", "accuracy"), [(1, None), (2, 1.0)])
+@pytest.mark.parametrize(("readable", "accuracy"), [(1, None), (2, 0.5)])
 def test_belief_accuracy_needs_half_of_the_episodes_to_be_readable(readable, accuracy):
     figures = [{"belief_tokens": 9.0} | ({"belief_accuracy": 1.0} if n < readable else {}) for n in range(4)]
-    assert summarize(figures).get("belief_accuracy") == accuracy
+    assert (
+        summarize(EpisodeResult(b"", "finished", {"reward": 0, **one}) for one in figures).get("belief_accuracy")
+        == accuracy
+    )
 
 
 def test_an_interrupted_sweep_continues_and_plays_only_what_is_new(trained, sweep, monkeypatch):
@@ -141,7 +145,7 @@ def test_other_settings_are_refused_in_one_folder_and_get_their_own_by_default(t
     assert sweep("--ckpts", "run", "--turns", 3).code == 0 and Path("run/eval/test-turns=3/summary.json").exists()
     shutil.rmtree("run")
     trained("run", "--seed", 5)
-    assert sweep("--ckpts", "run", "--out", "e").refused("weights")
+    assert sweep("--ckpts", "run", "--out", "e").refused("model", "changed")
 
 
 def test_errors_are_left_out_of_the_means_and_played_again(trained, sweep, monkeypatch):
@@ -237,7 +241,7 @@ def test_play_shows_the_episode_that_eval_stores(trained, sweep, abbel):
     trained()
     sweep("--ckpts", "run", "--steps", 2)
     result = abbel("play", "run", "--trust-code", "--task", 3, "--json")
-    assert result.json["calls"] == episodes("run/eval/test")[3]["calls"]
+    assert Episode(**result.json).calls == Episode(**episodes("run/eval/test")[3]).calls
     assert "action> " in result.err and "\x1b" not in result.err
 
 

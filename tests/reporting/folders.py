@@ -1,8 +1,12 @@
 """Run and evaluation folders, written by the real stores from episodes that are made up or scripted."""
 
+from dataclasses import asdict
+
 from abbel_cli.agent.records import Call, Episode, Turn
 from abbel_cli.evaluation.store import Cell, EvalStore
+from abbel_cli.runs.fingerprint import Fingerprint
 from abbel_cli.runs.folder import Run
+from abbel_cli.seeds import derive_seed
 
 
 def episode(index, reward, turns=2, mode="abbel", thought=0, **fields):
@@ -30,7 +34,10 @@ def write_eval(folder, episodes, model="org/model", step=None, run=None, variant
     cell = Cell(first.env, model, first.mode, step, run, variant or {})
     with EvalStore.open(folder) as store:
         values = {"env": first.env, "model": model, "mode": first.mode, "seed": 0, **cell.variant, **settings}
-        store.begin(cell, values, [], baselines or {})
+        fingerprint = Fingerprint(models={"model": values.pop("weights")} if "weights" in values else {})
+        record = {"settings": values, "fingerprint": asdict(fingerprint), "baselines": baselines or {}}
+        trained = Run(folder.parent.parent)
+        store.begin(cell, record | ({"run": trained.info()} if run and trained.exists else {}))
         for played in episodes:
             cell.label(played)
             store.add(played)
@@ -41,8 +48,9 @@ def write_run(folder, steps, seed=0, shared_start=False, **settings):
     """`steps` holds each checkpoint's test episodes."""
     folder.mkdir(parents=True)
     mode = next((episodes[0].mode for episodes in steps.values()), "abbel")
-    Run(folder).create({"env": "toy", "model": "org/model", "mode": mode, "seed": seed, **settings}, [], "base")
+    values = {"env": "toy", "model": "org/model", "mode": mode, "seed": seed, **settings}
+    Run(folder).describe(values, Fingerprint(models={"model": "base"}), anew=True)
     for step, episodes in steps.items():
-        weights = "base" if shared_start and step == 0 else f"{folder}/{step}"
+        weights = "base" if shared_start and step == 0 else f"{derive_seed(str(folder), step)}"
         write_eval(folder / "eval" / "test", episodes, step=step, run=folder.name, weights=weights)
     return folder

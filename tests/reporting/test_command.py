@@ -66,7 +66,7 @@ def test_names_stay_text_in_the_terminal_and_in_spreadsheets(abbel, tmp_path):
     [
         ("eval/test/episodes.jsonl", "{}\n", ["episodes.jsonl", "line 1"]),
         ("eval/test/eval.json", '{"format": 1, "cells": {}}', ["eval/test", "damaged"]),
-        ("run.json", '{"format": 2}', ["broken", "upgrade"]),
+        ("run.json", '{"format": 99}', ["broken", "upgrade"]),
         ("metrics.jsonl", "oops\n", ["metrics.jsonl", "damaged"]),
         ("episodes/step_1.jsonl", "oops\n", ["step_1.jsonl", "line 1"]),
     ],
@@ -119,7 +119,6 @@ def test_published_figures_as_a_spreadsheet_saves_them(report, run, tmp_path):
 @pytest.mark.parametrize(
     "text, words",
     [
-        ("My table\nsetting,step,regret\na,0,1", ["line 2", "column names first"]),
         ("name,step,regret\na,0,1", ["begin with column names"]),
         ("setting;step;regret\na;0;9,66", ["line 2", "9,66", "9.66"]),
         ("setting,step,regret\na,0,9,66", ["line 2", "4 cells"]),

@@ -81,7 +81,9 @@ def test_standard_errors_match_the_spread_of_repeated_experiments(ours, theirs):
 
     def side(seeds, difficulty):
         luck = 0.3 * (len(seeds) > 1)
-        return [(seed, dict(enumerate(difficulty + rng.normal(0, luck) + rng.normal(size=20)))) for seed in seeds]
+        return [
+            (seed, dict(zip(np.ndindex(20), difficulty + rng.normal(0, luck) + rng.normal(size=20)))) for seed in seeds
+        ]
 
     trials = [paired(side(ours, hard), side(theirs, hard)) for hard in rng.normal(0, 5, (600, 20))]
     claimed = sqrt(fmean(trial.sem**2 for trial in trials))
@@ -89,7 +91,7 @@ def test_standard_errors_match_the_spread_of_repeated_experiments(ours, theirs):
 
 
 def test_the_papers_example_of_a_standard_error():
-    assert pooled([[1.0] * 36 + [0.0] * 4]).sem == approx(0.048, abs=5e-4)
+    assert pooled([{(task,): float(task < 36) for task in range(40)}]).sem == approx(0.048, abs=5e-4)
 
 
 def labels(result):

@@ -258,3 +258,9 @@ def test_a_lucene_index_names_the_extra_that_it_needs(tmp_path):
     (tmp_path / "segments_1").touch()
     with pytest.raises(UserError, match=r"\[pyserini\]"):
         load(index=tmp_path)
+
+
+def test_bm25_finds_chinese_and_ignores_accents(tmp_path):
+    texts = ["北京是中国的首都", "Un café à Łódź", "plain words"]
+    index = load(corpus=write_rows(tmp_path / "c.jsonl", [{"contents": text} for text in texts]))
+    assert [ids(index, query) for query in ("中国首都", "cafe", "lodz")] == [["0"], ["1"], ["1"]]

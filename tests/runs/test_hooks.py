@@ -6,8 +6,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from abbel_cli import Progress
 from abbel_cli.runs.folder import Run
-from abbel_cli.runs.hooks import split_command
+from abbel_cli.runs.hooks import CheckpointHook, split_command
+from abbel_cli.runs.tracking import Tracker
 from abbel_cli.settings.recipe import load_recipe
 
 PYTHON = shlex.quote(sys.executable)
@@ -46,9 +48,32 @@ def test_a_failing_command_is_reported_and_training_goes_on(abbel, toy_recipe, c
         assert psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
+def test_a_command_can_ask_for_plain_weights(abbel, toy_recipe):
+    command = "sh -c 'ls {model}'"
+    assert abbel("train", toy_recipe, "--out", "run", "--lora-rank", 2, "--on-checkpoint", command).code == 0
+    assert "\nmodel.safetensors" in Path("run/hooks/step_2.log").read_text()
+
+
+def test_a_command_that_was_stopped_with_the_run_runs_again(abbel, toy_recipe):
+    assert abbel("train", toy_recipe, "--out", "run").code == 0
+    with pytest.raises(KeyboardInterrupt), CheckpointHook(Run(Path("run")), "sleep 60", 60, Progress()) as hook:
+        hook.launch(2)
+        raise KeyboardInterrupt
+    assert abbel("train", toy_recipe, "--out", "run", "--on-checkpoint", "echo again").code == 0
+    assert Path("run/hooks/step_2.log").read_text() == "again\n"
+
+
+def test_each_row_of_an_evaluation_gets_its_own_wandb_key(tmp_path, monkeypatch):
+    logged = []
+    monkeypatch.setattr(Tracker, "_log", lambda self, figures, *table: logged.extend(figures))
+    rows = [{"step": 0, "mode": mode, "episodes": 1, "reward": 1.0} for mode in ("abbel", "full")]
+    Tracker(None, "", tmp_path, "", {}, Progress()).log_summary(rows)
+    assert {"eval/mode=abbel/reward", "eval/mode=full/reward"} <= set(logged)
+
+
 def test_the_olmo_eval_recipe_launches_at_high_priority():
     command = split_command(load_recipe("hook-olmo-eval").for_training().settings.on_checkpoint)
-    assert command[:5] == ["olmo-eval", "beaker", "launch", "-m", "{checkpoint}"]
+    assert command[:5] == ["olmo-eval", "beaker", "launch", "-m", "{model}"]
     assert "high" in command and "urgent" not in command and "{step}" not in " ".join(command)
 
 

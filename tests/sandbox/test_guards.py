@@ -2,18 +2,29 @@
 
 import asyncio
 import os
+import site
 import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
 from abbel_cli.errors import UserError
-from abbel_cli.sandbox import Limits, Sandbox, python_tool
+from abbel_cli.sandbox import Limits, Sandbox, pool, python_tool
+from abbel_cli.sandbox.jail import JAILS
 
 SPIN = "import time\ndef spin(seconds=20):\n    end = time.time() + seconds\n    while time.time() < end: pass\n"
+
+
+@pytest.fixture(autouse=True, params=list(JAILS))
+def jail(request, monkeypatch):
+    monkeypatch.setattr(pool, "JAILS", {request.param: JAILS[request.param]})
+    pool._shared.cache_clear()
+    yield request.param
+    pool._shared.cache_clear()
 
 
 def evaluate(source, *expressions, **limits):
@@ -25,8 +36,10 @@ def run(code, **limits):
 
 
 def jails(parent=None):
-    found = psutil.process_iter(["name", "ppid"])
-    return [process for process in found if process.info == {"name": "bwrap", "ppid": parent or os.getpid()}]
+    """The sandboxed interpreters of a process."""
+    family = {process.pid for process in psutil.Process(parent).children(recursive=True)}
+    found = (process for process in psutil.process_iter(["cmdline"]) if process.pid in family)
+    return [process for process in found if (process.info["cmdline"] or [])[1:2] == ["-SBPu"]]
 
 
 def wait_until(condition):
@@ -47,20 +60,23 @@ def test_the_users_files_can_be_neither_read_nor_changed(tmp_path):
         f"os.remove({path})",
         f"open({__file__!r}).read()",
         "os.listdir('/proc')",
+        f"open('/proc/{os.getpid()}/environ').read()",
+        f"os.rename({path}, 'mine')",
     )
-    assert all(outcome.error.startswith("FileNotFoundError") for outcome in outcomes)
+    cut = evaluate("import os", f"os.open({path}, os.O_RDONLY | os.O_TRUNC)", f"os.truncate({path}, 0)")
+    assert all(outcome.error for outcome in cut)
+    assert all(outcome.error.startswith(("FileNotFoundError", "PermissionError")) for outcome in outcomes)
     assert secret.read_text() == "key"
 
 
-def test_only_the_scratch_folder_is_writable_and_it_is_not_kept():
-    folders = "['/', '/dev', '/tmp', *filter(os.path.isdir, sys.path)]"
-    writable, wrote = evaluate(
-        "import os, sys",
-        f"[f for f in {folders} if not os.statvfs(f).f_flag & os.ST_RDONLY]",
-        "open('note', 'w').write('abc')",
+def test_only_the_scratch_folder_is_writable_and_it_is_not_kept(tmp_path):
+    folders = ["/", "/dev", str(tmp_path), *site.getsitepackages()]
+    *elsewhere, wrote = evaluate(
+        "", *(f"open({folder!r} + '/probe', 'x')" for folder in folders), "open('note', 'w').write('abc')"
     )
-    assert (writable.value, wrote.value) == (["/tmp"], 3)
-    assert evaluate("import os", "os.listdir('.')")[0].value == []
+    assert all("Errno" in outcome.error for outcome in elsewhere) and wrote.value == 3
+    files, folder = evaluate("import os", "os.listdir('.')", "os.getcwd()")
+    assert files.value == [] and not Path(folder.value).exists()
 
 
 def test_no_variable_or_open_file_is_inherited(monkeypatch, tmp_path):
@@ -94,9 +110,14 @@ def test_a_socket_file_cannot_be_reached(tmp_path, monkeypatch):
 
 def test_another_process_cannot_be_signalled():
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as bystander:
-        (outcome,) = evaluate("import os", f"os.kill({bystander.pid}, 9)")
+        outcomes = evaluate(
+            "import fcntl, os, resource",
+            f"os.kill({bystander.pid}, 9)",
+            f"resource.prlimit({bystander.pid}, resource.RLIMIT_CORE, (0, 0))",
+            f"fcntl.fcntl(os.pipe()[0], fcntl.F_SETOWN, {bystander.pid})",
+        )
         bystander.communicate(b"\n")
-    assert outcome.error and bystander.returncode == 0
+    assert all(outcome.error for outcome in outcomes) and bystander.returncode == 0
 
 
 @pytest.mark.parametrize(
@@ -156,9 +177,18 @@ def test_memory_is_limited_and_the_limit_cannot_be_raised_or_sidestepped():
     assert raised.error and mapped.error and in_file.error
 
 
-def test_the_disk_is_limited_across_files():
+def test_the_disk_is_limited_across_files(jail):
     outcome = run("for n in range(32):\n    open(str(n), 'wb').write(bytes(2**20))\n    print(n)", disk_mib=4)
-    assert "No space left" in outcome.error and outcome.output.split() == list("0123")
+    if jail == "bubblewrap":
+        assert "No space left" in outcome.error and outcome.output.split() == list("0123")
+    else:
+        assert "disk limit of 4 MiB" in outcome.error
+
+
+def test_the_disk_is_limited_for_one_file_and_for_deleted_ones():
+    assert run("open('big', 'wb', 0).write(bytes(2**22)); open('big', 'ab', 0).write(b'x')", disk_mib=4).error
+    hidden = "import tempfile\nkept = [tempfile.TemporaryFile() for _ in range(8)]\n"
+    assert run(hidden + "for file in kept: file.write(bytes(2**20))", disk_mib=4).error
 
 
 def test_empty_files_are_limited_too():
@@ -208,12 +238,13 @@ def test_cancelling_kills_the_code():
     wait_until(lambda: not jails())
 
 
-def test_the_code_dies_with_abbel():
-    code = "import asyncio; from abbel_cli.sandbox import *; s = Sandbox(Limits(60)); asyncio.run(s.check());"
+def test_the_code_dies_with_abbel(jail):
+    code = "import asyncio; from abbel_cli.sandbox import *; s = Sandbox(Limits(60));"
+    code += f"s.jail = {jail!r};"
     code += "print(flush=True); asyncio.run(s.run('import time; time.sleep(40)'))"
     with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as owner:
         owner.stdout.readline()
-        wait_until(lambda: any(p.name().startswith("python") for j in jails(owner.pid) for p in j.children()))
+        wait_until(lambda: jails(owner.pid))
         family = psutil.Process(owner.pid).children(recursive=True)
         owner.kill()
 
@@ -227,14 +258,27 @@ def test_the_code_dies_with_abbel():
 
 
 @pytest.mark.parametrize("bwrap", [None, "#!/bin/sh\necho 'bwrap: No permissions to make a namespace' >&2; exit 1"])
-def test_without_a_sandbox_nothing_runs(bwrap, tmp_path, monkeypatch):
+def test_without_bubblewrap_code_runs_under_landlock_or_not_at_all(bwrap, jail, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     if bwrap:
         (tmp_path / "bwrap").write_text(bwrap)
         (tmp_path / "bwrap").chmod(0o755)
-    with pytest.raises(UserError, match="apt install bubblewrap") as refusal:
-        run(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    assert not (tmp_path / "ran").exists() and ("No permissions" in str(refusal.value)) == bool(bwrap)
+    escape = f"open({str(tmp_path / 'ran')!r}, 'w')"
+    if jail == "Landlock":
+        monkeypatch.setattr(pool, "JAILS", JAILS)
+        assert run(escape).error.startswith("PermissionError")
+    else:
+        with pytest.raises(
+            UserError, match="bubblewrap: " + ("bwrap: No permissions" if bwrap else "it is not installed")
+        ):
+            run(escape)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_it_works_where_user_namespaces_are_forbidden(jail):
+    container = ["bwrap", "--unshare-user", "--disable-userns", "--dev-bind", "/", "/"]
+    code = "import asyncio, abbel_cli; s = abbel_cli.Sandbox(); print(asyncio.run(s.run('6 * 7')).output, s.jail)"
+    assert subprocess.check_output([*container, sys.executable, "-c", code], text=True).split() == ["42", "Landlock"]
 
 
 def test_a_limit_must_be_positive():

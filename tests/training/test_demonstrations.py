@@ -14,7 +14,7 @@ from tests.support.provider import serving, write_games
 def hosted(abbel):
     write_games(Path("data/games"))
     with serving() as server:
-        games = ["wordle", "mastermind", "--episodes", 8]
+        games = ["wordle", "mastermind", "--episodes", 8, "--split", "train"]
         assert abbel("frontier-eval", *games, "--model", "m", "--base-url", server.url, "--out", "e").code == 0
     return Path("e")
 
@@ -24,10 +24,10 @@ def test_a_local_model_learns_the_replies_of_won_episodes(abbel, hosted, tiny, m
     monkeypatch.setattr(ChatFormat, "demonstration", lambda *args: shown.append(args[1:]) or demonstration(*args))
     flags = ["--model", tiny().folder, "--warm-start-from", hosted, "--warm-start-steps", 6, "--warm-start-lr", 0.01]
     result = abbel("train", "wordle", *flags, "--steps", 0, "--lora-rank", 0, "--precision", "fp32", "--out", "run")
-    assert result.code == 0 and "--test-split train" in result.err, result.err
+    assert result.code == 0, result.err
     stored = map(json.loads, (hosted / "episodes.jsonl").read_bytes().splitlines())
     won = [e for e in stored if e["success"] and (e["env"], e["mode"]) == ("wordle", "abbel")]
-    assert {json.dumps(call) for call in shown} == {
+    assert {json.dumps([call.messages, call.reply]) for (call,) in shown} == {
         json.dumps([c["messages"], c["reply"]]) for e in won for c in e["calls"]
     }
     tokens = demonstration(ChatFormat(tiny().folder, "tiny"), *shown[0])
@@ -35,6 +35,9 @@ def test_a_local_model_learns_the_replies_of_won_episodes(abbel, hosted, tiny, m
         sum(plain_logprobs(stock(m), tokens.prompt, tokens.reply)) for m in (tiny().folder, "run/checkpoints/step_0")
     )
     assert after > 0.8 * before
+    episodes = (hosted / "episodes.jsonl").read_text()
+    (hosted / "episodes.jsonl").write_text(episodes.replace('"secret":"tiger"', '"secret":"toast"'))
+    assert abbel("train", "wordle", *flags, "--out", "leaky").refused("test tasks", "--split train")
     assert abbel("train", "combolock", *flags, "--out", "other").refused("none of combolock")
 
 

@@ -19,7 +19,7 @@ from transformers import AutoTokenizer
 from abbel_cli.agent.memory import Memory
 from abbel_cli.runs.checkpoints import OPTIMIZER
 from abbel_cli.runs.folder import Run
-from abbel_cli.training import advantages, keeper, passes, stack
+from abbel_cli.training import advantages, passes, stack
 from abbel_cli.training.optimizer import Optimizer
 from abbel_cli.training.policy import Policy
 from abbel_cli.training.rollouts import Rollouts
@@ -71,7 +71,7 @@ def test_the_run_folder(abbel, toy_recipe):
     episodes = [json.loads(line) for line in run.episode_files()[3].read_bytes().splitlines()]
     assert last["reward"] == pytest.approx(fmean(episode["reward"] for episode in episodes))
     assert last["batch_tokens"] == sum(c["prompt_tokens"] + c["reply_tokens"] for e in episodes for c in e["calls"])
-    assert run.info()["format"] == 1 and "torch" in run.info()["packages"] and (run.path / "code/toy_env.py").exists()
+    assert run.info()["format"] == 2 and "torch" in run.info()["packages"] and (run.path / "code/toy_env.py").exists()
 
 
 @pytest.mark.parametrize(
@@ -214,16 +214,15 @@ def test_a_checkpoint_is_written_while_the_next_step_plays_and_holds_its_own_wei
 
 
 @pytest.mark.parametrize("rank", [0, 4])
-def test_a_skipped_sync_shows_in_the_gap(abbel, toy_recipe, monkeypatch, rank):
+def test_a_skipped_sync_stops_the_run(abbel, toy_recipe, monkeypatch, rank):
     """Pitfall 13."""
     sync = stack.Stack.sync
     monkeypatch.setattr(stack.Stack, "sync", lambda self: self.adapter if self.learner.updates == 2 else sync(self))
-    monkeypatch.setattr(keeper, "_WORRYING_GAP", 0.01)
     result = abbel(
         "train", toy_recipe, "--out", "run", "--steps", 4, "--lora-rank", rank, "--lr", 0.01, "--temperature", 0.6
     )
-    assert [line["logprob_gap"] > 1e-3 for line in metrics("run")] == [False, False, True, False]
-    assert "Step 3: the engine and the learner disagree" in result.err
+    assert [line["logprob_gap"] < 1e-3 for line in metrics("run")] == [True, True]
+    assert result.code == 1 and "no longer samples from the learner's weights" in result.err
 
 
 def test_changes_to_finished_work_are_refused_by_name(abbel, toy_recipe, tmp_path):

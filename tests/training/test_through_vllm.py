@@ -7,6 +7,7 @@ import pytest
 
 from abbel_cli.cli import main
 from abbel_cli.runs.folder import Run
+from abbel_cli.training import loop
 from abbel_cli.training.stack import Stack
 from tests.support.vllm_process import needs_vllm, run_python
 
@@ -47,5 +48,6 @@ def replies(folder):
 
 if __name__ == "__main__":
     sync = Stack.sync
+    loop.is_rounding = lambda *_: True  # The gap is to be seen, not stopped at.
     Stack.sync = lambda stack: stack.adapter if stack.learner.updates == 3 else sync(stack)
     main(sys.argv[1:])

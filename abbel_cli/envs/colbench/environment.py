@@ -68,6 +68,9 @@ class ColBench(Environment):
     def tasks(self, split: Split) -> Sequence[Task]:
         return self.data.splits[split]
 
+    def scoring_rule(self) -> str:
+        return "only plain values take part in a test"
+
     def data_files(self) -> Sequence[Path]:
         return self.data.files
 
@@ -78,6 +81,7 @@ class ColBench(Environment):
 
 class Collaboration(Game):
     action_tags = ("ask", "code")
+    counts_content_only = True
     action_format = "Put one question for the user inside <ask></ask>, or your final code inside <code></code>."
 
     def __init__(self, record: Task, user: SimulatedUser, scorer: Scorer, max_turns: int) -> None:

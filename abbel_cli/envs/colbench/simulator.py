@@ -1,6 +1,6 @@
 """The simulated user. It sees the description, the reference and the dialogue: never tests, reasoning or beliefs."""
 
-from abbel_cli import Engine, PromptTooLong, Sampling, Task, derive_seed, without_reasoning
+from abbel_cli import Engine, PromptTooLong, Sampling, Task, derive_seed
 from abbel_cli.envs.colbench.leaks import LeakGuard
 
 ANSWER_CHARACTERS = 400
@@ -63,7 +63,7 @@ class SimulatedUser:
                 reply = await self.engine.generate(messages, sampling)
             except PromptTooLong:
                 return ""  # The agent's own questions filled the context.
-            text = without_reasoning(reply.reply, reply.cut_off).strip()
+            text = reply.answer.strip()
             if not self.guard.leaks(text):
                 return text[:ANSWER_CHARACTERS]
             self.withheld += 1

@@ -2,8 +2,8 @@
 
 import random
 import re
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Mapping, Sequence
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -18,7 +18,6 @@ from abbel_cli import (
     ServiceError,
     Task,
     derive_seed,
-    without_reasoning,
 )
 from abbel_cli.agent.batch import gather
 from abbel_cli.agent.memory import assistant, user
@@ -38,6 +37,9 @@ class SimulatedEnvironment(PaprikaEnvironment):
         simulator_key_env: str | None = Field(None, description="The environment variable that holds its key.")
         simulator_temperature: float = Field(0.7, ge=0, description="The simulator's sampling temperature.")
         simulator_max_tokens: int = Field(1000, ge=1, description="The simulator's longest reply.")
+        stop_on: Literal["either", "marker"] = Field(
+            "either", description="Stop when the judge accepts too, or as the paper does, on the marker alone."
+        )
         judge_model: str | None = Field(None, description="Decides whether a move wins; by default the simulator.")
         judge_url: str | None = Field(None, description="A server for the judge; by default the simulator's.")
         judge_key_env: str | None = Field(None, description="The environment variable that holds its key.")
@@ -68,6 +70,9 @@ class SimulatedEnvironment(PaprikaEnvironment):
         key_env = settings.judge_key_env or (settings.simulator_key_env if judge_url == url else None)
         self.judge = await clients.model(settings.judge_model or name, judge_url, key_env)
 
+    def idle_settings(self) -> Mapping[str, str]:
+        return {}  # Its servers have defaults, so a key may be needed without a URL.
+
     def start(self, task: Task, rng: random.Random) -> Game:
         return SimulatedGame(self, task, rng.getrandbits(63))
 
@@ -81,13 +86,13 @@ class SimulatedEnvironment(PaprikaEnvironment):
 
 
 class SimulatedGame(PaprikaGame):
-    """It stops when the simulator says that the goal is reached or the judge accepts. Only the judge makes it a win."""
+    """The simulator's marker ends it, and by default the judge's acceptance too. Only the judge makes it a win."""
 
     def __init__(self, env: SimulatedEnvironment, task: Task, seed: int) -> None:
         super().__init__(env.prompts, task)
         self.env, self.seed = env, seed
         self.dialogue: list[Message] = [{"role": "system", "content": self.fill(env.prompts.env)}]
-        self.marker, self.unusable = False, 0
+        self.marker, self.unusable, self.won_at = False, 0, 0
         self.verdicts: list[bool | None] = []
 
     async def play(self, move: str) -> Observation:
@@ -95,8 +100,9 @@ class SimulatedGame(PaprikaGame):
         self.verdicts.append(read_verdict(verdict))
         if self.verdicts[-1] is None:
             self.env.warn_of_verdict(verdict)
-        self.marker, self.won = MARKER in said.lower(), bool(self.verdicts[-1])
-        return Observation(said, done=self.marker or self.won)
+        self.won_at = self.won_at if self.won else self.turns_used + 1
+        self.marker, self.won = MARKER in said.lower(), any(self.verdicts)
+        return Observation(said, done=self.marker or (self.won and self.env.settings.stop_on == "either"))
 
     async def wins(self, move: str) -> bool:
         return bool(read_verdict(await self._judge(move)))
@@ -104,7 +110,8 @@ class SimulatedGame(PaprikaGame):
     def metrics(self) -> dict[str, float]:
         faults = {"unread_verdicts": self.verdicts.count(None), "unusable_replies": self.unusable}
         shares = {name: count / len(self.verdicts) for name, count in faults.items() if self.verdicts}
-        return {"marker_success": self.marker, **shares}
+        steps = {"steps_to_win": self.won_at / self.max_turns} if self.won else {}
+        return {"marker_success": self.marker, **shares, **steps}
 
     async def _simulate(self, move: str) -> str:
         env, settings = self.env, self.env.settings
@@ -133,7 +140,7 @@ async def _ask(role: str, engine: Engine, messages: list[Message], sampling: Sam
         reply = await engine.generate(messages, sampling)
     except PromptTooLong:
         raise ServiceError(f"The {role}'s prompt does not fit its model; use another --{role}-model.") from None
-    return without_reasoning(reply.reply, reply.cut_off).strip()
+    return reply.answer.strip()
 
 
 def read_verdict(said: str) -> bool | None:

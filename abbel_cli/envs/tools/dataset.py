@@ -1,9 +1,7 @@
 """A tool environment's rows: where they come from, what each must hold, and how they are split."""
 
-import json
 import math
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,10 +9,11 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from abbel_cli import Task, UserError, derive_seed, read_hub, read_records
+from abbel_cli.data.aliases import cell_text, read_aliases
+from abbel_cli.envs.matching import terms
 
 _FILE_NAME = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|gz|txt|xlsx?)$", re.IGNORECASE)
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_LIST_OF_TEXTS = re.compile(r"""\[\s*['"].*['"]\s*\]""", re.DOTALL)
 
 
 def locate(source: str) -> str:
@@ -28,8 +27,8 @@ def is_file(source: str) -> bool:
     return Path(source).is_absolute() and not Path(source).is_dir()
 
 
-def read_source(source: str, split: str, config: str | None) -> Iterator[tuple[str, Task]]:
-    return read_records(Path(source)) if is_file(source) else read_hub(source, split, config)
+def read_source(source: str, split: str, config: str | None, question: str) -> Iterator[tuple[str, Task]]:
+    return read_records(Path(source), [question]) if is_file(source) else read_hub(source, split, config)
 
 
 def files_of(source: str) -> list[Path]:
@@ -44,9 +43,9 @@ def checked(rows: Iterable[tuple[str, Task]], question: str, answer: str | None)
     tasks = []
     for where, row in rows:
         task = to_jsonable_python(row, bytes_mode="base64", fallback=str)
-        task[question] = _text(_cell(task, question, where, "--question-column"), question, where)
+        task[question] = _question(_cell(task, question, where, "--question-column"), question, where)
         if answer:
-            task[answer] = _aliases(_cell(task, answer, where, "--answer-column"), answer, where)
+            task[answer] = read_aliases(_cell(task, answer, where, "--answer-column"), answer, where)
         tasks.append(task)
     return tasks
 
@@ -58,23 +57,12 @@ def _cell(row: Task, column: str, where: str, flag: str) -> Any:
     return row[found]
 
 
-def _text(value: Any, column: str, where: str) -> str:
+def _question(value: Any, column: str, where: str) -> str:
     if isinstance(value, list | dict):
         raise UserError(f"{where} has a {type(value).__name__} where {column!r} needs text; use a column of text.")
-    if value is None or not str(value).strip() or (isinstance(value, float) and math.isnan(value)):
+    if not (text := cell_text(value, where)):
         raise UserError(f"{where} has nothing in {column!r}; fill it in, or remove the row.")
-    text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
-    return unicodedata.normalize("NFC", text).strip()  # As models write accents, for a user's own reward.
-
-
-def _aliases(value: Any, column: str, where: str) -> list[str]:
-    if isinstance(value, str) and _LIST_OF_TEXTS.fullmatch(value.strip()):
-        try:
-            value = json.loads(value)
-        except ValueError:
-            raise UserError(f'{where} has a list in {column!r} that is not JSON; write it as ["a", "b"].') from None
-    aliases = [alias for alias in value if alias not in (None, "")] if isinstance(value, list) else [value]
-    return [_text(alias, column, where) for alias in aliases or [None]]
+    return text
 
 
 def hold_out(tasks: list[Task], question: str, share: float) -> tuple[list[Task], list[Task]]:
@@ -86,9 +74,9 @@ def hold_out(tasks: list[Task], question: str, share: float) -> tuple[list[Task]
 
 
 def without(tasks: list[Task], others: list[Task], question: str) -> list[Task]:
-    """The tasks whose question none of the others has."""
-    asked = {_key(task, question) for task in others}
-    return [task for task in tasks if _key(task, question) not in asked]
+    """The tasks whose question none of the others has, however it is typed."""
+    asked = {terms(task[question]) for task in others}
+    return [task for task in tasks if not asked or terms(task[question]) not in asked]
 
 
 def _key(task: Task, question: str) -> str:

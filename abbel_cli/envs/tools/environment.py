@@ -1,6 +1,7 @@
 """The tool environment: its settings, its tasks, and its checked tools and rewards."""
 
 import random
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -13,7 +14,7 @@ from pydantic import ConfigDict, Field, field_validator
 from abbel_cli import Environment, Game, Split, Task, UserError
 from abbel_cli.envs.tools import dataset
 from abbel_cli.envs.tools.game import ANSWER_TAG, ToolGame
-from abbel_cli.envs.tools.rewards import Attempt, Reward, RewardFunction, exact_match_reward, f1_reward
+from abbel_cli.envs.tools.rewards import Attempt, Matching, Reward, RewardFunction, exact_match_reward, f1_reward
 from abbel_cli.envs.tools.tool import Tool
 
 
@@ -32,6 +33,7 @@ class ToolEnvironment(Environment):
         validation_share: float = Field(0.05, ge=0, lt=1, description="Questions held out for --eval-every.")
         question_column: str = Field("question", description="The column that the agent is shown.")
         answer_column: str | None = Field("answer", description="The column of right answers; null if there is none.")
+        matching: Matching = Field("value", description="Compare answers by value, or as QA benchmarks publish them.")
         max_turns: int = Field(6, ge=1, description="Tool calls in an episode, plus one for the answer.")
         tool_timeout: float = Field(30, gt=0, description="Seconds that a tool call may take.")
         reward_timeout: float = Field(600, gt=0, description="Seconds that a reward function may take.")
@@ -46,6 +48,8 @@ class ToolEnvironment(Environment):
     instructions: str = "Answer the question. You may use tools first, one in each reply."
     tools: Sequence[Callable[..., Any]] = ()
     rewards: Sequence[Reward | RewardFunction] = (exact_match_reward,)
+    files: Sequence[str | Path] = ()
+    """What the tools and rewards read, such as a database. A relative path starts from the class's own file."""
 
     def rows(self, split: Literal["train", "test"]) -> Iterable[Task] | None:
         """Override this to make rows in code. Return None for "test" to have a share of "train" held out."""
@@ -64,7 +68,33 @@ class ToolEnvironment(Environment):
 
     def data_files(self) -> Sequence[Path]:
         sources = (self.settings.data, self.settings.test_data)
-        return [file for source in sources if source for file in dataset.files_of(source)]
+        home = Path(getattr(sys.modules.get(type(self).__module__), "__file__", None) or "here").parent
+        declared = [home / Path(file).expanduser() for file in self.files]
+        if missing := next((path for path in declared if not path.exists()), None):
+            raise UserError(f"There is no {missing}; correct `files` in {type(self).__name__}.")
+        read = [file for path in declared for file in [path, *sorted(path.rglob("*"))] if file.is_file()]
+        return [*(file for source in sources if source for file in dataset.files_of(source)), *read]
+
+    def scoring_rule(self) -> str:
+        return "--matching value" if self.settings.matching == "value" else ""
+
+    @classmethod
+    def former_defaults(cls) -> Mapping[str, Any]:
+        """Where the old rule decided rewards, and not just `success`, going on with it has to be asked for."""
+        functions = [getattr(reward, "function", reward) for reward in cls.rewards]
+        return {} if exact_match_reward in functions or f1_reward in functions else {"matching": "published"}
+
+    def idle_settings(self) -> Mapping[str, str]:
+        settings, idle = self.settings, dict(super().idle_settings())
+        if self.rows("test") is not None:
+            idle |= dict.fromkeys(["test_data", "test_split", "test_share"], "a class whose `rows` has no test rows")
+        elif settings.test_data or settings.test_split:
+            idle["test_share"] = "neither --test-data nor --test-split"
+        if settings.data and not settings.test_split and self.rows("train") is not None:
+            idle["data"] = "a class that does not define `rows`"
+        if all(dataset.is_file(source) for source in (settings.data, settings.test_data) if source):
+            idle |= dict.fromkeys(["hub_config", "train_split"], "a hub dataset as --data")
+        return idle if self.tools else {**idle, "tool_timeout": "a class with tools"}
 
     @cached_property
     def toolbox(self) -> Mapping[str, Tool]:
@@ -108,7 +138,7 @@ class ToolEnvironment(Environment):
         if (rows := self.rows(split)) is not None:
             located = ((f"Row {number} of {self.name}", row) for number, row in enumerate(rows, 1))
         elif source:
-            located = dataset.read_source(source, hub_split, self.settings.hub_config)
+            located = dataset.read_source(source, hub_split, self.settings.hub_config, self.settings.question_column)
         else:
             return None
         tasks = dataset.checked(located, self.settings.question_column, self.settings.answer_column)

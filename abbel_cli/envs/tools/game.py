@@ -6,6 +6,7 @@ from copy import deepcopy
 from typing import TYPE_CHECKING, SupportsFloat
 
 from abbel_cli import AbbelError, Action, Call, Episode, Game, Observation, Score, ServiceError, Task, Turn
+from abbel_cli.envs.base import TOOL_ERROR
 from abbel_cli.envs.tools.rewards import Attempt, Reward
 from abbel_cli.envs.tools.tool import BadArguments, Tool
 from abbel_cli.threads import Overdue, call, within
@@ -26,7 +27,7 @@ class ToolGame(Game):
         self.task, self.max_turns = row[self.settings.question_column], self.settings.max_turns
         self.reference = next(iter(self.aliases), None)
         # An answer that follows a tool call in one reply rests on a result that the model made up, so the call wins.
-        self.action_tags = (*self.tools, ANSWER_TAG)
+        self.action_tags, self.tool_tags = (*self.tools, ANSWER_TAG), tuple(self.tools)
         usages = [*(tool.usage for tool in self.tools.values()), f"<{ANSWER_TAG}>your answer</{ANSWER_TAG}>"]
         self.action_format = f"Write {' or '.join(usages)}."
         self.answer: str | None = None
@@ -58,7 +59,7 @@ class ToolGame(Game):
         except Exception as error:
             problem = f"{type(error).__name__}: {error}"
         self.errors += 1
-        return f"Error: {problem}"
+        return TOOL_ERROR + problem
 
     async def score(self, episode: Episode) -> Score:
         attempt = self._attempt(self.answer, episode.turns, episode.calls)
@@ -77,7 +78,7 @@ class ToolGame(Game):
         return Action(tag, rng.choice([self.task, self.reference or "1"]))
 
     def _attempt(self, answer: str | None, turns: list[Turn], calls: list[Call]) -> Attempt:
-        return Attempt(deepcopy(self.row), answer, list(self.aliases), list(turns), list(calls))
+        return Attempt(deepcopy(self.row), answer, list(self.aliases), list(turns), list(calls), self.settings.matching)
 
     async def _reward(self, attempt: Attempt) -> tuple[float, dict[str, float]]:
         """The weighted sum, and each term before its weight."""
@@ -89,7 +90,8 @@ class ToolGame(Game):
         try:
             value = await within(self.settings.reward_timeout, call(reward.function, attempt))
         except Overdue:
-            raise ServiceError(f"The reward {reward.name} took over {self.settings.reward_timeout:g} s.") from None
+            detail = f"the reward {reward.name} took over {self.settings.reward_timeout:g} s; raise --reward-timeout."
+            raise BrokenRule("never ending", detail) from None
         if not isinstance(value, SupportsFloat) or not math.isfinite(value):
             raise BrokenRule("non-finite reward", f"the reward {reward.name} returned {value!r}; return a number.")
         return float(value)

@@ -2,9 +2,13 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import Literal
 
 from abbel_cli import Call, Task, Turn, exact_match, f1
+from abbel_cli.envs.matching import same_answer, term_f1
 from abbel_cli.envs.tools.tool import name_of
+
+Matching = Literal["value", "published"]
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,7 @@ class Attempt:
     turns: list[Turn]
     calls: list[Call]
     """Every call, for actions and for beliefs."""
+    matching: Matching = "value"
 
     @property
     def replies(self) -> list[str]:
@@ -49,8 +54,8 @@ def format_reward(attempt: Attempt) -> float:
 
 
 def exact_match_reward(attempt: Attempt) -> float:
-    return exact_match(attempt.answer or "", attempt.aliases)
+    return (same_answer if attempt.matching == "value" else exact_match)(attempt.answer or "", attempt.aliases)
 
 
 def f1_reward(attempt: Attempt) -> float:
-    return f1(attempt.answer or "", attempt.aliases)
+    return (term_f1 if attempt.matching == "value" else f1)(attempt.answer or "", attempt.aliases)

@@ -1,9 +1,11 @@
 """A typed function as a tool: how it is described to the agent, and how its arguments are read."""
 
+import ast
 import inspect
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -15,6 +17,7 @@ from abbel_cli import Task, UserError
 from abbel_cli.threads import call
 
 TASK_PARAMETER = "task"
+_FENCED = re.compile(r"```(?:[\w+-]*[ \t]*\n|json)?((?:(?!```).)*)```", re.DOTALL)
 
 
 class BadArguments(Exception):
@@ -27,8 +30,16 @@ def name_of(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", type(function).__name__.lower())
 
 
+def _literal(text: str) -> Any:
+    """Returns the object or list that the text spells, in JSON or in Python; else None."""
+    for parse in (partial(json.loads, strict=False), ast.literal_eval) if text.startswith(("{", "[")) else ():
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return json.loads(json.dumps(parse(text)))
+    return None
+
+
 class Tool:
-    """One parameter is written as plain text between the tool's tags; any other number, as a JSON object."""
+    """A function that the agent calls by writing its arguments between tags of its name."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function, self.name = function, name_of(function)
@@ -68,25 +79,37 @@ class Tool:
         return f"{self.usage} {inspect.getdoc(source) or ''}".strip()
 
     def read(self, text: str) -> dict[str, Any]:
-        """The checked arguments."""
+        """Returns the checked arguments, which may be a JSON object, or the plain value of the one that is needed."""
+        text = fenced[1].strip() if (fenced := _FENCED.fullmatch(text)) else text
         try:
-            if len(self.parameters) != 1:
-                checked = self._arguments.model_validate_json(text)
-            else:
-                checked = self._read_one(self.parameters[0].name, text)
+            checked = self._validate(text)
         except ValidationError as error:
             problem = error.errors()[0]
             where = ".".join(map(str, problem["loc"])) or "the arguments"
-            raise BadArguments(f"Error in {where}: {problem['msg']}. Write {self.usage}") from None
+            raise BadArguments(f"Error in {where}: {problem['msg']}.") from None
         return {parameter.name: value for parameter, (_, value) in zip(self.parameters, checked)}
 
-    def _read_one(self, name: str, text: str) -> Any:
+    def _validate(self, text: str) -> Any:
+        needed = [p.name for p in self.parameters if p.default is p.empty] or [p.name for p in self.parameters[:1]]
+        value, names = _literal(text), {parameter.name for parameter in self.parameters}
+        if text in ("", "()"):
+            return self._arguments.model_validate({})
+        if len(needed) != 1:
+            return self._arguments.model_validate_json(to_json(value) if isinstance(value, dict) else text)
+        # With one parameter, an object that does not name it is that parameter's value.
+        is_named = isinstance(value, dict) and (len(names) > 1 or bool(names & value.keys()))
+        if is_named or (len(names) > 1 and value is None and re.match(r"""\{\s*["']""", text)):
+            try:
+                return self._arguments.model_validate_json(to_json(value) if is_named else text)
+            except ValidationError:
+                if len(names) > 1 or self.parameters[0].annotation in (str, inspect.Parameter.empty):
+                    raise
         try:
-            return self._arguments.model_validate({name: text})
+            return self._arguments.model_validate({needed[0]: text})
         except ValidationError:
-            if not text.startswith(("[", "{")):
+            if value is None:
                 raise
-        return self._arguments.model_validate_json(f'{{"{name}": {text}}}')
+        return self._arguments.model_validate_json(to_json({needed[0]: value}))
 
     async def run(self, arguments: dict[str, Any], task: Task) -> str:
         """The result as text; anything but a string becomes JSON."""

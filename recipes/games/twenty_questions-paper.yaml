@@ -1,0 +1,3 @@
+# As the paper plays it: until the simulator says that the goal is reached. Run `abbel prepare-data games` first.
+env: twenty_questions
+stop_on: marker

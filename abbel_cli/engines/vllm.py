@@ -26,6 +26,11 @@ def served_rank(rank: int) -> int:
     return next(size for size in LORA_RANKS if size >= rank)
 
 
+def _is_no_warmup_warning(record: logging.LogRecord) -> bool:
+    """Filters out vLLM's traceback on warming up a tokenizer that it was told not to load."""
+    return record.msg != "Chat template warmup failed"
+
+
 class VllmBackend:
     def __init__(self, budget: Budget, context: int, adapters: int = 1, sleeps: bool = False) -> None:
         source, machine = budget.source, budget.machine
@@ -36,8 +41,7 @@ class VllmBackend:
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         from vllm import LLM
 
-        # It warns, with a traceback, that it cannot warm up a tokenizer which it was told not to load.
-        logging.getLogger("vllm.renderers.base").setLevel(logging.ERROR)
+        logging.getLogger("vllm.renderers.base").addFilter(_is_no_warmup_warning)
         options: dict[str, Any] = {}
         if budget.lora_rank:
             options |= {"enable_lora": True, "max_lora_rank": served_rank(budget.lora_rank), "max_loras": adapters}

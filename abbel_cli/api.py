@@ -4,26 +4,29 @@ They block until the job is done, also where an event loop is running, as in a n
 standard error, unless given a `Progress` of your own.
 """
 
-from collections.abc import Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from abbel_cli.agent.records import Episode
+from abbel_cli.commands.display import LiveProgress
+from abbel_cli.core.components import COMPONENTS
+from abbel_cli.core.records import Episode
+from abbel_cli.core.schema import merge
 from abbel_cli.envs.base import Environment
-from abbel_cli.errors import UserError
 from abbel_cli.evaluation import sweep
 from abbel_cli.evaluation.one_episode import play_one
-from abbel_cli.interrupts import interruptible, run_interruptibly
-from abbel_cli.plugins import provided
-from abbel_cli.progress import Progress
 from abbel_cli.runs.folder import Run
-from abbel_cli.settings.recipe import load_recipe, merge
-from abbel_cli.threads import run_blocking
+from abbel_cli.runs.recipe import load_recipe
+from abbel_cli.util.concurrency import run_blocking
+from abbel_cli.util.errors import UserError
+from abbel_cli.util.interrupts import interruptible, run_interruptibly
+from abbel_cli.util.plugins import provided
+from abbel_cli.util.process import restoring_process
+from abbel_cli.util.progress import Progress
 
-T = TypeVar("T")
 Place = str | PathLike[str]
 Target = Place | type[Environment]
 
@@ -39,9 +42,9 @@ def train(
     progress: Progress | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Train, or continue the run in `out`. Returns its folder as `run`, its `settings` and its last metrics.
+    """Trains, or continues the run in `out`. Returns its folder as `run`, its `settings` and its last metrics.
 
-    `test` holds the settings that differ at test time, and `grader` may be a function.
+    `test` holds the settings that differ at test time, and a mode, grader, advantage or loss may be its code.
     """
     with _job(target, settings) as (name, flags):
         recipe = load_recipe(name, trust_code).overridden(flags)
@@ -50,7 +53,9 @@ def train(
 
         from abbel_cli.training import job
 
-        return _run(job.train(recipe, Path(out) if out else None, progress or _printing(), dry_run))
+        return run_blocking(
+            job.train(recipe, Path(out) if out else None, progress or LiveProgress(), dry_run), run_interruptibly
+        )
 
 
 def evaluate(
@@ -65,11 +70,11 @@ def evaluate(
     progress: Progress | None = None,
     **settings: Any,
 ) -> list[dict[str, Any]]:
-    """Evaluate runs or checkpoints, or one `model`. Returns the summary's rows."""
+    """Evaluates runs or checkpoints, or one `model`. Returns the summary's rows."""
     folders = [Path(ckpts)] if isinstance(ckpts, str | PathLike) else [Path(folder) for folder in ckpts]
     with _job(target or "", settings) as (name, flags):
         request = sweep.EvalRequest(name or None, folders, steps, flags, Path(out) if out else None, watch, trust_code)
-        result = _run(sweep.evaluate(request, progress or _printing()))
+        result = run_blocking(sweep.evaluate(request, progress or LiveProgress()), run_interruptibly)
     if result.problems:
         raise UserError("\n".join(result.problems))
     return result.rows
@@ -78,29 +83,20 @@ def evaluate(
 def play(
     target: Target, /, *, task: int = 0, trust_code: bool = False, progress: Progress | None = None, **settings: Any
 ) -> Episode:
-    """One episode of test task number `task`, by `model`. A run as the target plays its latest checkpoint."""
+    """Plays test task number `task` with `model`. A run as the target plays its latest checkpoint."""
     with _job(target, settings) as (name, flags):
         flags = {"model": name, **flags} if Run(Path(name)).exists else flags
-        return _run(play_one(load_recipe(name, trust_code), flags, progress or _printing(), task))
+        return run_blocking(
+            play_one(load_recipe(name, trust_code), flags, progress or LiveProgress(), task), run_interruptibly
+        )
 
 
 @contextmanager
 def _job(target: Target, settings: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """While a job runs: its target and settings as a command line would give them, which is how a run records them."""
+    """Yields a job's target and settings as a command line would give them, which is how a run records them."""
     if not isinstance(target, str | PathLike | type):
         raise UserError(f"The target cannot be {target!r}; pass an Environment class itself, a name or a path.")
-    with ExitStack() as stack, interruptible():
+    with ExitStack() as stack, interruptible(), restoring_process():
         flags = {name: fspath(value) if isinstance(value, PathLike) else value for name, value in settings.items()}
-        if callable(flags.get("grader")):
-            flags["grader"] = stack.enter_context(provided(flags["grader"]))
+        flags |= {kind: stack.enter_context(provided(flags[kind])) for kind in COMPONENTS if callable(flags.get(kind))}
         yield stack.enter_context(provided(target)) if isinstance(target, type) else fspath(target), flags
-
-
-def _run(job: Coroutine[Any, Any, T]) -> T:
-    return run_blocking(job, run_interruptibly)
-
-
-def _printing() -> Progress:
-    from abbel_cli.commands.display import LiveProgress
-
-    return LiveProgress()

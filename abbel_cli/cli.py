@@ -3,31 +3,39 @@
 import errno
 import sys
 from contextlib import nullcontext, redirect_stderr, redirect_stdout, suppress
-from importlib import import_module
+from pkgutil import resolve_name
 from traceback import format_exception
 from typing import Any
 
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from abbel_cli.errors import AbbelError
-from abbel_cli.secrets import MaskedStream, mask
+from abbel_cli.util.errors import AbbelError
+from abbel_cli.util.secrets import MaskedStream, mask
 
 COMMANDS = {
-    "train": ("train", "Train a model on an environment or a recipe."),
-    "eval": ("eval", "Evaluate a run's checkpoints, or one model."),
-    "sweep-eval": ("eval", "The same as eval."),
-    "frontier-eval": ("frontier_eval", "Evaluate hosted models on the games, in each mode."),
-    "report": ("report", "Write tables, figures and an HTML page for runs or evaluations."),
-    "play": ("play", "Watch one episode, or play it yourself."),
-    "export": ("export", "Merge a LoRA checkpoint into a plain model."),
-    "env": ("env", "List, scaffold and check environments."),
-    "prepare-data": ("prepare_data", "Download or convert a dataset."),
-    "retriever": ("retriever", "Start, stop and query a background retrieval server."),
-    "serve-retriever": ("serve_retriever", "Run the retrieval server in the foreground."),
-    "bench": ("bench", "Time training steps on this machine, by phase."),
-    "doctor": ("doctor", "Show what is installed, what fits in memory, and what to do next."),
+    "train": ("train:build", "Train a model on an environment or a recipe."),
+    "eval": ("eval:build", "Evaluate a run's checkpoints, or one model."),
+    "sweep-eval": ("eval:build", "The same as eval."),
+    "frontier-eval": ("frontier_eval:build", "Evaluate hosted models on the games, in each mode."),
+    "report": ("report:report", "Write tables, figures and an HTML page for runs or evaluations."),
+    "play": ("play:build", "Watch one episode, or play it yourself."),
+    "export": ("export:export", "Merge a LoRA checkpoint into a plain model."),
+    "env": ("env:build", "List, scaffold and check environments."),
+    "prepare-data": ("prepare_data:build", "Download or convert a dataset."),
+    "retriever": ("retriever:build", "Start, stop and query a background retrieval server."),
+    "serve-retriever": ("retriever:build_server", "Run the retrieval server in the foreground."),
+    "bench": ("bench:build", "Time training steps on this machine, by phase."),
+    "doctor": ("doctor:doctor", "Show what is installed, what fits in memory, and what to do next."),
 }
+
+
+def build_command(name: str, args: list[str]) -> typer.Typer:
+    """Imports a command's module and builds its app. The flags may depend on the arguments."""
+    from abbel_cli.commands.options import app_for
+
+    function = resolve_name(f"abbel_cli.commands.{COMMANDS[name][0]}")
+    return function(args) if function.__name__.startswith("build") else app_for(function)
 
 
 class _LazyGroup(TyperGroup):
@@ -37,12 +45,10 @@ class _LazyGroup(TyperGroup):
             self.add_command(TyperCommand(name, help=summary))
 
     def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
-        """Each module has `build(args)`, which returns its Typer app: the flags may depend on the TARGET."""
         name, command, rest = super().resolve_command(ctx, args)
         if name:
-            module = import_module(f"abbel_cli.commands.{COMMANDS[name][0]}")
             with suppress(AbbelError) if ctx.resilient_parsing else nullcontext():  # Tab completion shows no errors.
-                command = typer.main.get_command(module.build(rest))
+                command = typer.main.get_command(build_command(name, rest))
         return name, command, rest
 
 

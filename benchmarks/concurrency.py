@@ -12,11 +12,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from abbel_cli import Message, Reply, Sampling, Task, ToolEnvironment, format_reward
-from abbel_cli.agent.batch import play_all
-from abbel_cli.agent.episode import Play
+from abbel_cli.agent.episode import EpisodeRunner, play_all
 from abbel_cli.agent.players import ModelPlayer
-from abbel_cli.engines.base import Ruler
-from abbel_cli.settings.schema import PlaySettings
+from abbel_cli.core.engine import TokenCounter
+from abbel_cli.core.settings import PlaySettings
 
 TARGET = 1.2
 
@@ -24,7 +23,7 @@ TARGET = 1.2
 class Scripted:
     """One reply serves both kinds of call."""
 
-    ruler = Ruler()
+    counter = TokenCounter()
 
     async def generate(self, messages: list[Message], sampling: Sampling) -> Reply:
         await asyncio.sleep(0)
@@ -53,7 +52,7 @@ async def measure(episodes: int, turns: int, sleep: float, mode: str, blocking: 
     env.tools = [tool]
     player = ModelPlayer(Scripted(), settings)
     began, cpu_began = time.perf_counter(), time.process_time()
-    plays = [Play(env, player, settings, "test", index) for index in range(episodes)]
+    plays = [EpisodeRunner(env, player, settings, "test", index) for index in range(episodes)]
     await play_all(plays, episodes, lambda episode: None)
     wall, cpu = time.perf_counter() - began, time.process_time() - cpu_began
     played = [play.episode for play in plays]

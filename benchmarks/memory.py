@@ -13,15 +13,16 @@ from typing import Any
 
 import torch
 
-from abbel_cli.agent.records import Tokens
-from abbel_cli.bench.job import open_rig
+from abbel_cli.bench.job import open_bench
 from abbel_cli.bench.settings import BenchSettings
 from abbel_cli.commands.options import app_for
+from abbel_cli.core.records import Tokens
+from abbel_cli.core.schema import validate
+from abbel_cli.learner.learner import build_learner
+from abbel_cli.learner.objective import Objective
+from abbel_cli.learner.packing import TrainingSample
 from abbel_cli.models.machine import GIB, Machine
-from abbel_cli.settings.recipe import validate
-from abbel_cli.training.learner import build_learner
-from abbel_cli.training.loss import Objective
-from abbel_cli.training.packing import Row
+from abbel_cli.training.losses import clipped
 from benchmarks.trl_peer import ROWS_PER_PASS, single_turn_step, trl_step
 
 
@@ -59,23 +60,23 @@ def watching(machine: Machine, peaks: list[float]) -> Iterator[None]:
 
 def memory(*, flags: Mapping[str, Any]) -> None:
     """Give abbel the calls of one of TRL's passes, and then as many tokens as those hold before prefixes are shared."""
-    with open_rig(validate(BenchSettings, flags)) as rig:
-        machine, theirs, ours = rig.budget.machine, list[float](), list[float]()
-        work = single_turn_step(rig.options.seed, rig.size[0])
+    with open_bench(validate(BenchSettings, flags)) as setup:
+        machine, theirs, ours = setup.memory_plan.machine, list[float](), list[float]()
+        work = single_turn_step(setup.options.seed, setup.size[0])
         calls = [episode.calls[0] for episode in work]
-        rows = [Row(Tokens(call.prompt, [n] * call.reply_tokens, []), 1.0) for n, call in enumerate(calls)]
+        rows = [TrainingSample(Tokens(call.prompt, [n] * call.reply_tokens, []), 1.0) for n, call in enumerate(calls)]
         count = ROWS_PER_PASS[machine.device.type]
         tokens = count * max(len(row.inputs) + 1 for row in rows)
-        settings = rig.settings.model_copy(update={"micro_batch_tokens": tokens})
-        learner = build_learner(rig.budget, settings, Objective(kl_coef=0.01), sleeps=True)
+        settings = setup.settings.model_copy(update={"micro_batch_tokens": tokens})
+        learner = build_learner(setup.memory_plan, settings, Objective(clipped, kl_coef=0.01), sleeps=True)
         learner.backward(rows[:1])
         longest = sorted(rows[:8], key=lambda row: -row.trained)[:count] if count < 8 else rows[:count]
         for batch in (longest, rows):
             with watching(machine, ours):
-                learner.passes.add_gradient(batch, 1.0)
+                learner.accumulator.add_gradient(batch, 1.0)
         del learner
         machine.release_memory()
-        trl_step(rig.budget, [], work, lambda: watching(machine, theirs))
+        trl_step(setup.memory_plan, [], work, lambda: watching(machine, theirs))
     trl = max(theirs[1:])  # Its first pass also samples, and makes the gradients.
     figures = {"tokens_per_pass": tokens, "trl_gib": trl, "same_calls_gib": ours[0], "same_tokens_gib": ours[1]}
     print(json.dumps({**figures, "same_calls_ratio": ours[0] / trl, "same_tokens_ratio": ours[1] / trl}))

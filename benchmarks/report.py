@@ -19,8 +19,8 @@ from typing import Annotated
 import typer
 from playwright.sync_api import sync_playwright
 
-from abbel_cli.agent.records import Call, Episode, Turn
-from abbel_cli.evaluation.store import Cell, EvalStore
+from abbel_cli.core.records import Call, Episode, Turn
+from abbel_cli.evaluation.store import EvalStore, RowId
 
 STEPS = range(0, 160, 20)
 HORIZON = 16
@@ -50,7 +50,7 @@ def write_evaluation(folder: Path, episodes: int) -> None:
     words = ["".join(rng.choices(string.ascii_lowercase, k=rng.randint(2, 8))) for _ in range(2000)]
     with EvalStore.open(folder) as store:
         for place, step in enumerate(STEPS):
-            cell = Cell("synthetic", "synthetic", "abbel", step, "run")
+            cell = RowId("synthetic", "synthetic", "abbel", step, "run")
             store.begin(cell, {"seed": 0, "weights": str(step)}, [], {})
             for index in range(len(range(place, episodes, len(STEPS)))):
                 cell.label(played := episode(index, rng, words))

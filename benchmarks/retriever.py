@@ -18,13 +18,13 @@ from typing import Annotated, Any
 
 import typer
 
-from abbel_cli.data.qa import SPLITS
-from abbel_cli.data.records import read_records
-from abbel_cli.errors import UserError
-from abbel_cli.progress import Progress
+from abbel_cli.retrieval.base import IndexSettings
 from abbel_cli.retrieval.client import RetrieverClient
 from abbel_cli.retrieval.indexes import find_or_build
-from abbel_cli.retrieval.settings import IndexSettings
+from abbel_cli.tasks.qa.prepare import SPLITS
+from abbel_cli.util.errors import UserError
+from abbel_cli.util.progress import Progress
+from abbel_cli.util.readers import read_records
 
 ROOT = Path(__file__).parents[1]
 CLIENTS = 64

@@ -13,10 +13,10 @@ import uvicorn
 from fastapi import FastAPI
 from pydantic import BaseModel
 
-from abbel_cli.progress import Progress
+from abbel_cli.retrieval.base import IndexSettings
 from abbel_cli.retrieval.indexes import find_or_build
 from abbel_cli.retrieval.lucene import open_searcher
-from abbel_cli.retrieval.settings import IndexSettings
+from abbel_cli.util.progress import Progress
 
 
 class Query(BaseModel):

@@ -7,12 +7,11 @@ from typing import Annotated
 
 import typer
 
-from abbel_cli.data.questions import questions_in, source_of
-from abbel_cli.data.records import read_records
-from abbel_cli.progress import Progress
-from abbel_cli.retrieval.base import Index, contents
+from abbel_cli.retrieval.base import Index, IndexSettings, contents
 from abbel_cli.retrieval.indexes import find_or_build
-from abbel_cli.retrieval.settings import IndexSettings
+from abbel_cli.tasks.qa.formats import questions_in, source_of
+from abbel_cli.util.progress import Progress
+from abbel_cli.util.readers import read_records
 
 
 def recall(index: Index, file: Path) -> dict[str, float]:

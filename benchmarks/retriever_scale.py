@@ -20,10 +20,10 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from abbel_cli.progress import Progress
+from abbel_cli.retrieval.base import IndexSettings
 from abbel_cli.retrieval.corpus import Corpus
 from abbel_cli.retrieval.indexes import StoredIndex, find_or_build
-from abbel_cli.retrieval.settings import IndexSettings
+from abbel_cli.util.progress import Progress
 from benchmarks.retriever import ask, first_answer, free_port, running
 
 VOCABULARY = 500_000

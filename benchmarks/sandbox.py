@@ -14,9 +14,9 @@ from typing import Annotated
 import typer
 
 from abbel_cli import Task
-from abbel_cli.agent.batch import cancel, gather
-from abbel_cli.data.colbench import read_tasks
-from abbel_cli.envs.colbench.scoring import Scorer
+from abbel_cli.tasks.colbench.data import read_tasks
+from abbel_cli.tasks.colbench.scoring import Scorer
+from abbel_cli.util.concurrency import cancel, gather
 
 TICK_S = 0.005
 ENDLESS = "while True: pass"

@@ -11,10 +11,10 @@ from typing import Annotated
 
 import typer
 
-from abbel_cli.agent.records import Episode
+from abbel_cli.core.records import Episode
 from abbel_cli.engines.chat import ChatFormat
-from abbel_cli.models.tokens import common_prefix
 from abbel_cli.runs.folder import Run
+from abbel_cli.util.sequences import common_prefix
 
 MATCHED = (4, 3, 2)
 

@@ -22,8 +22,8 @@ from tokenizers.pre_tokenizers import WhitespaceSplit
 from transformers import LogitsProcessorList, PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
 
 from abbel_cli.bench.workload import PlannedCall, PlannedEpisode
-from abbel_cli.models.budget import Budget
-from abbel_cli.seeds import derive_seed
+from abbel_cli.models.memory_plan import MemoryPlan
+from abbel_cli.util.hashing import derive_seed
 
 PROMPT_TOKENS, GROUP, MAX_REPLY_TOKENS = 400, 8, 256
 _IDS, _END = 256, "<end>"
@@ -48,7 +48,7 @@ def single_turn_step(seed: int, episodes: int, median: int = 64) -> list[Planned
 
 
 def trl_step(
-    budget: Budget,
+    memory_plan: MemoryPlan,
     warm_up: Sequence[PlannedEpisode],
     work: Sequence[PlannedEpisode],
     around_pass: Callable[[], AbstractContextManager[Any]] = nullcontext,
@@ -56,7 +56,7 @@ def trl_step(
     """Seconds for the step of `work`, after that of `warm_up` if it has any episodes."""
     from trl import GRPOConfig, GRPOTrainer
 
-    source, machine, steps = budget.source, budget.machine, [step for step in (warm_up, work) if step]
+    source, machine, steps = memory_plan.source, memory_plan.machine, [step for step in (warm_up, work) if step]
     tokenizer, marks = digit_tokenizer(source.config.eos_token_id or 0), []
     prompts = [" ".join(map(str, e.calls[0].prompt)) for step in steps for e in step[::GROUP]]
 
@@ -107,7 +107,7 @@ def trl_step(
             report_to="none",
             disable_tqdm=True,
         )
-        rank = budget.lora_rank
+        rank = memory_plan.lora_rank
         trainer = GRPOTrainer(
             model=str(folder),
             reward_funcs=reward,

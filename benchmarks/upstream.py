@@ -20,23 +20,29 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch import Tensor, nn
 
-from abbel_cli.agent.batch import gather
-from abbel_cli.bench.replay import replay_call
-from abbel_cli.bench.workload import INSTRUCTION_TOKENS, PlannedCall, PlannedEpisode
+from abbel_cli import TokenBatch
+from abbel_cli.bench.workload import INSTRUCTION_TOKENS, PlannedCall, PlannedEpisode, replay_call
 from abbel_cli.engines.sampler import Sampler
-from abbel_cli.models.budget import Budget
-from abbel_cli.training.loss import kl_estimate, policy_loss
-from abbel_cli.training.packing import Row
-from abbel_cli.training.stopwatch import Stopwatch
+from abbel_cli.learner.objective import kl_estimate
+from abbel_cli.learner.packing import TrainingSample
+from abbel_cli.models.machine import Stopwatch
+from abbel_cli.models.memory_plan import MemoryPlan
+from abbel_cli.training.losses import clipped
+from abbel_cli.util.concurrency import gather
 
 MICRO_BATCH = 2
 BATCH_MULTIPLE = 16
 
 
 class Upstream:
-    def __init__(self, budget: Budget, sampler: Sampler, scratch: Path) -> None:
-        self.machine, self.sampler, self.scratch, self.lora = budget.machine, sampler, scratch, budget.lora_rank
-        source, device, dtype = budget.source, self.machine.device, self.machine.dtype
+    def __init__(self, memory_plan: MemoryPlan, sampler: Sampler, scratch: Path) -> None:
+        self.machine, self.sampler, self.scratch, self.lora = (
+            memory_plan.machine,
+            sampler,
+            scratch,
+            memory_plan.lora_rank,
+        )
+        source, device, dtype = memory_plan.source, self.machine.device, self.machine.dtype
         # As in upstream's FSDP mixed precision: bf16 weights and activations, stepped through fp32 copies.
         self.model = source.load(dtype, device).train()
         self.model.activation_checkpointing_enable({"use_reentrant": False})
@@ -70,7 +76,7 @@ class Upstream:
                 )
             with watch.timing("sync"):
                 self.sampler.backend.sleep()
-            rows += [Row(tokens, episode.advantage) for tokens, episode in zip(replies, live)]
+            rows += [TrainingSample(tokens, episode.advantage) for tokens, episode in zip(replies, live)]
         with watch.timing("update"):
             rows += rng.choices(rows, k=-len(rows) % BATCH_MULTIPLE)
             self.update(sorted(rows, key=lambda row: -len(row.inputs))[:rows_trained] if rows_trained else rows)
@@ -87,7 +93,7 @@ class Upstream:
         backend.load_adapter(self.adapter, self.scratch / "adapter")
         backend.clear_cache()
 
-    def update(self, rows: Sequence[Row]) -> None:
+    def update(self, rows: Sequence[TrainingSample]) -> None:
         batches = [rows[start : start + MICRO_BATCH] for start in range(0, len(rows), MICRO_BATCH)]
         with torch.no_grad():
             old = [self._pass(self.model, batch, entropy=True)[0] for batch in batches]
@@ -96,7 +102,8 @@ class Upstream:
         for batch, old_logprob, reference_logprob in zip(batches, old, reference):
             logprob, entropy = self._pass(self.model, batch, entropy=True)
             advantage = torch.tensor([row.advantage for row in batch for _ in row.tokens.reply], device=logprob.device)
-            losses = policy_loss(logprob, old_logprob, advantage) + 0.01 * kl_estimate(logprob, reference_logprob)
+            losses = clipped(TokenBatch(logprob, old_logprob, advantage, torch.zeros_like(advantage).long()))
+            losses = losses + 0.01 * kl_estimate(logprob, reference_logprob)
             ((losses - 0.001 * entropy).mean() / len(batches)).backward()
         with torch.no_grad():
             for master, weight in zip(self.masters, self.weights):
@@ -107,7 +114,7 @@ class Upstream:
             for master, weight in zip(self.masters, self.weights):
                 weight.copy_(master)
 
-    def _pass(self, model: nn.Module, batch: Sequence[Row], entropy: bool) -> tuple[Tensor, Tensor]:
+    def _pass(self, model: nn.Module, batch: Sequence[TrainingSample], entropy: bool) -> tuple[Tensor, Tensor]:
         """Each reply token's log-probability and entropy, cut from those of every token.
 
         Upstream joins the two sequences under FlashAttention, which keeps them apart at no cost. Stock attention

@@ -32,9 +32,9 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smol():
     """The name of a real model, which is downloaded once."""
-    from abbel_cli.errors import UserError
     from abbel_cli.models.defaults import SMALL_MODEL
     from abbel_cli.models.source import ModelSource
+    from abbel_cli.util.errors import UserError
 
     try:
         ModelSource.find(SMALL_MODEL).weight_files()

@@ -1,1 +1,1 @@
-"""The episode loop, memory modes, prompts and records. Imports without torch."""
+"""The episode loop and the memory modes. Imports without torch."""

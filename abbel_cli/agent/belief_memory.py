@@ -3,17 +3,16 @@
 from copy import copy
 from typing import Any
 
-from abbel_cli.agent.beliefs import draft_belief
-from abbel_cli.agent.memory import MODES, Brief, Exchange, Memory
-from abbel_cli.agent.records import Call, Message, Reply
-from abbel_cli.engines.base import Sampling
+from abbel_cli.agent.memory import Exchange, Memory, TaskPrompt, draft_belief
+from abbel_cli.core.components import build_settings
+from abbel_cli.core.engine import Sampling
+from abbel_cli.core.records import Call, Message, Reply
+from abbel_cli.core.settings import PlaySettings
 from abbel_cli.engines.http import HttpEngine
-from abbel_cli.errors import UserError
-from abbel_cli.secrets import mask
-from abbel_cli.seeds import derive_seed
-from abbel_cli.settings.recipe import validate
-from abbel_cli.settings.schema import PlaySettings
-from abbel_cli.threads import run_blocking
+from abbel_cli.util.concurrency import run_blocking
+from abbel_cli.util.errors import UserError
+from abbel_cli.util.hashing import derive_seed
+from abbel_cli.util.secrets import mask
 
 _SETTINGS = {
     *("mode", "prompts", "seed", "temperature", "max_reply_tokens"),
@@ -39,14 +38,14 @@ class BeliefMemory:
         attempts: int = 3,
         **settings: Any,
     ) -> None:
-        if unknown := settings.keys() - _SETTINGS:
+        if unknown := settings.keys() & PlaySettings.model_fields.keys() - _SETTINGS:
             raise UserError(f"BeliefMemory has no setting {min(unknown)!r}; use {', '.join(sorted(_SETTINGS))}.")
-        self.settings, self.attempts = validate(PlaySettings, settings), attempts
+        self.settings, self.attempts = build_settings(PlaySettings, **settings), attempts
         self.calls: list[Call] = []
         """The belief calls so far, with their token counts."""
         self._engine = HttpEngine(base_url, model, api_key_env)
-        self._memory = MODES[self.settings.mode](
-            Brief(mask(instructions), mask(task), mask(action_format)), self.settings
+        self._memory = self.settings.memory(
+            TaskPrompt(mask(instructions), mask(task), mask(action_format)), self.settings
         )
         self._hint, self._turn = "", 0
 
@@ -55,16 +54,16 @@ class BeliefMemory:
         return self._memory.belief or self._memory.carried()
 
     def messages(self, hint: str = "") -> list[Message]:
-        """The messages of the agent's next call. `hint` is for that call only, such as the turns left."""
+        """Returns the messages of the agent's next call. `hint` is for that call only, such as the turns left."""
         self._hint = hint = mask(hint)
         return [dict(message) for message in self._memory.action_messages(hint)]
 
     def observe(self, action: str, observation: str, reply: str | None = None) -> list[Message]:
-        """Record a turn, update the belief, and return the next call's messages. See `aobserve`."""
+        """Records a turn, updates the belief, and returns the next call's messages. See `aobserve`."""
         return run_blocking(self.aobserve(action, observation, reply))
 
     async def aobserve(self, action: str, observation: str, reply: str | None = None) -> list[Message]:
-        """`reply` is the agent's whole reply, for the modes that keep it.
+        """Does what `observe` does, without blocking. `reply` is the agent's whole reply, for the modes that keep it.
 
         If no attempt yields a belief, the turn stays in the messages word for word until one does. If this raises,
         nothing was recorded, and it may be called again.
@@ -81,7 +80,7 @@ class BeliefMemory:
 
     async def _believe(self, memory: Memory) -> None:
         async with self._engine:
-            draft = await draft_belief(memory, self._ask, self._engine.ruler, self.attempts)
+            draft = await draft_belief(memory, self._ask, self._engine.counter, self.attempts)
         if draft:
             memory.believe(draft.call, draft.belief)
 

@@ -1,23 +1,26 @@
 """The one episode loop. Training, sweeps and hosted models all play through it, and each episode advances alone."""
 
+import asyncio
+import gc
 import inspect
 import math
 import random
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import SupportsFloat, TypeVar
 
-from abbel_cli.agent.beliefs import draft_belief, read_belief, read_reply, slip
-from abbel_cli.agent.memory import MODES, Brief, Exchange, Memory
+from abbel_cli.agent.memory import Exchange, Memory, TaskPrompt, draft_belief, read_belief, read_reply, slip
 from abbel_cli.agent.players import Player
-from abbel_cli.agent.records import Call, End, Episode, Kind, Message, Turn
-from abbel_cli.envs.base import Action, Environment, Game, Observation, Posterior, Score, Split
-from abbel_cli.errors import AbbelError, PromptTooLong, ServiceError, UserError
-from abbel_cli.secrets import mask
-from abbel_cli.seeds import derive_seed
-from abbel_cli.settings.schema import PlaySettings
-from abbel_cli.tracebacks import BrokenRule, describe_failure
+from abbel_cli.core.records import Call, End, Episode, Kind, Message, Turn
+from abbel_cli.core.settings import PlaySettings
+from abbel_cli.envs.base import Environment, Game, Observation, Posterior, Score, Split
+from abbel_cli.util.concurrency import gather
+from abbel_cli.util.errors import AbbelError, PromptTooLong, ServiceError, UserError
+from abbel_cli.util.hashing import derive_seed
+from abbel_cli.util.secrets import mask
+from abbel_cli.util.tracebacks import BrokenRule, describe_failure
 
 T = TypeVar("T")
 
@@ -42,10 +45,10 @@ class Observer:
 
     def on_turn(self, turn: Turn) -> None: ...
 
-    def on_belief(self, play: "Play", written: WrittenBelief) -> None: ...
+    def on_belief(self, play: "EpisodeRunner", written: WrittenBelief) -> None: ...
 
     async def finish(self) -> None:
-        """Awaited once the episode is scored, while its game is still open."""
+        """Is awaited once the episode is scored, while its game is still open."""
 
     async def close(self) -> None:
         """Always called last."""
@@ -56,7 +59,7 @@ class _Over(Exception):
         self.end = end
 
 
-class Play:
+class EpisodeRunner:
     """One episode in progress."""
 
     game: Game
@@ -78,7 +81,7 @@ class Play:
         self.observer = observer or Observer()
         self.task_seed = derive_seed(settings.seed, split, index)
         self.seed = derive_seed(self.task_seed, member)
-        self.episode = Episode(env=env.name, mode=settings.mode, index=index, split=split, task={})
+        self.episode = Episode(env=env.name, mode=settings.mode_name, index=index, split=split, task={})
         self._slipped_beliefs = 0
         self._content_tokens: dict[str, int] = {}
 
@@ -110,8 +113,8 @@ class Play:
         if len(game.action_tags) > 1 and not self.settings.prompts.tags:
             raise UserError("This environment tells its actions apart by their tags; set prompts.tags to true.")
         self.episode.max_turns = game.max_turns
-        brief = Brief(mask(game.instructions), mask(game.task), mask(game.action_format))
-        self.memory = MODES[self.settings.mode](brief, self.settings)
+        task_prompt = TaskPrompt(mask(game.instructions), mask(game.task), mask(game.action_format))
+        self.memory = self.settings.memory(task_prompt, self.settings)
         self.limits = self.settings.call_limits(game.max_turns, training=self.split == "train")
         try:
             while not (await self._act()).done:
@@ -129,14 +132,15 @@ class Play:
 
     async def _act(self) -> Observation:
         call = await self._call("action", self.memory.action_messages(mask(self.game.hint())))
-        tag, text = read_reply(call, self.settings, self.game.grammar) or (None, None)
-        if tag and text is not None:
-            seen = await _returned(Observation, "step", self.game.step(Action(tag, text)))
+        action = read_reply(call, self.settings, self.game.grammar)
+        tag, text = (action.tag, action.text) if action else (None, None)
+        if action:
+            seen = await _returned(Observation, "step", self.game.step(action))
             if not isinstance(seen.text, str):
                 raise BrokenRule("wrong type", f"`step` observed {seen.text!r:.80}; an observation is text.")
         else:
             seen = Observation(self.memory.text(self.settings.prompts.no_action, reason=slip(call)), valid=False)
-        observation = self.player.ruler.clip(mask(seen.text), self.settings.max_observation_tokens, call)
+        observation = self.player.counter.clip(mask(seen.text), self.settings.max_observation_tokens, call)
         self.game.shown(observation)
         self.posterior = self.game.posterior()
         truth = self.posterior.text if self.posterior else None
@@ -152,7 +156,7 @@ class Play:
 
     async def _believe(self) -> None:
         attempts = 1 if self.settings.on_slip == "end" else None
-        draft = await draft_belief(self.memory, partial(self._call, "belief"), self.player.ruler, attempts)
+        draft = await draft_belief(self.memory, partial(self._call, "belief"), self.player.counter, attempts)
         if draft is None:
             raise _Over("parse_failure")
         if draft.first_try:
@@ -163,7 +167,7 @@ class Play:
             self.episode.turns[-1].belief_correct = self.posterior.matches(read)
 
     def read_belief(self, call: Call) -> str | None:
-        return read_belief(call, self.settings, self.player.ruler)
+        return read_belief(call, self.settings, self.player.counter)
 
     def _written(self, belief: str) -> WrittenBelief:
         memory, episode = self.memory, self.episode
@@ -175,7 +179,7 @@ class Play:
 
     def _note_belief(self, belief: str) -> None:
         turn = self.episode.turns[-1]
-        turn.belief, turn.belief_tokens = belief, self.player.ruler.count(belief, self.episode.calls[-1])
+        turn.belief, turn.belief_tokens = belief, self.player.counter.count(belief, self.episode.calls[-1])
 
     async def _call(self, kind: Kind, messages: list[Message]) -> Call:
         calls = self.episode.calls
@@ -195,12 +199,12 @@ class Play:
 
     def _count_content(self, call: Call) -> None:
         texts, counts = self.memory.contents(call.kind), self._content_tokens
-        counts |= {text: self.player.ruler.count_in_prompt(text, call) for text in texts if text not in counts}
+        counts |= {text: self.player.counter.count_in_prompt(text, call) for text in texts if text not in counts}
         held = sum(counts[text] for text in texts) + call.reply_tokens
         self.episode.peak_content_tokens = max(self.episode.peak_content_tokens or 0, held)
 
     async def ask(self, kind: Kind, messages: list[Message], turn: int, *stream: int | str) -> Call:
-        """One call to the player, on the random stream that `stream` names within this episode."""
+        """Makes one call to the player, on the random stream that `stream` names within this episode."""
         reply = await self.player.reply(kind, messages, derive_seed(self.seed, *stream), self.game)
         return Call(**vars(reply), kind=kind, turn=turn, messages=messages)
 
@@ -211,7 +215,7 @@ class Play:
             shown = [
                 part for part in (game.instructions, game.task) if any(part in m["content"] for m in first.messages)
             ]
-            episode.fixed_tokens = sum(self.player.ruler.count_in_prompt(part, first) for part in shown)
+            episode.fixed_tokens = sum(self.player.counter.count_in_prompt(part, first) for part in shown)
         score = await _returned(Score, "score", game.score(episode))
         if not all(isinstance(x, SupportsFloat) and math.isfinite(x) for x in [score.reward, *score.metrics.values()]):
             raise BrokenRule("non-finite reward", f"the environment's score is not finite: {score}")
@@ -225,3 +229,47 @@ async def _returned(kind: type[T], method: str, pending: Awaitable[T]) -> T:
     if not isinstance(result := await pending, kind):
         raise BrokenRule("wrong type", f"`{method}` returned {result!r:.80}; return {kind.__name__}(...).")
     return result
+
+
+_OBJECTS_PER_COLLECTION = 20_000
+
+
+async def play_all(plays: Iterable[EpisodeRunner], concurrency: int, done: Callable[[Episode], None]) -> None:
+    """Runs the plays, `concurrency` at a time. One error costs its episode; errors in most of them stop the job."""
+    waiting = iter(plays)
+    started = errors = 0
+    last_error = ""
+
+    def check(limit: float) -> None:
+        if errors > limit:
+            raise AbbelError(f"{errors} of {started} episodes failed, the last with:\n{last_error}")
+
+    async def worker() -> None:
+        nonlocal started, errors, last_error
+        await asyncio.sleep(0)
+        for play in waiting:
+            started += 1
+            episode = await play.run()
+            if episode.error:
+                errors, last_error = errors + 1, episode.error
+            done(episode)
+            check(max(started / 2, 8))
+            await asyncio.sleep(0)
+
+    with _fewer_collections():
+        await gather(worker() for _ in range(concurrency))
+    check(started / 2)
+
+
+@contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """Collects garbage less often. Transcripts only grow, and searching them would take a third of the loop's time."""
+    before = gc.get_threshold()
+    if not 0 < before[0] < _OBJECTS_PER_COLLECTION:  # Switched off, or another batch is playing.
+        yield
+        return
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)

@@ -1,16 +1,20 @@
-"""Memory modes: which messages the next call sees, and when a belief is written."""
+"""The base of every memory mode, and the writing of its beliefs."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from itertools import count
+from typing import Any, ClassVar
 
-from abbel_cli.agent.prompts import render
-from abbel_cli.agent.records import Kind, Message, Reply
-from abbel_cli.agent.tags import find_tag
-from abbel_cli.settings.schema import PlaySettings
+from abbel_cli.core.engine import TokenCounter
+from abbel_cli.core.prompts import BELIEF_TAG, Grammar, Prompts, render
+from abbel_cli.core.records import Action, Call, Kind, Message, Reply
+from abbel_cli.core.schema import Settings as BaseSettings
+from abbel_cli.core.settings import PlaySettings
 
 
 @dataclass(frozen=True)
-class Brief:
+class TaskPrompt:
     """What every call may repeat. It stays outside the belief."""
 
     instructions: str
@@ -46,8 +50,25 @@ def assistant(text: str) -> Message:
 class Memory(ABC):
     """One episode's context. The loop asks for an action's messages, records the turn, and writes any belief due."""
 
-    def __init__(self, brief: Brief, settings: PlaySettings) -> None:
-        self.brief, self.settings, self.prompts = brief, settings, settings.prompts
+    class Settings(BaseSettings):
+        """Each field becomes a flag and a recipe key, and is read from `self.settings`."""
+
+    writes_beliefs: ClassVar[bool] = False
+    """Whether beliefs are written in calls of their own, whenever `belief_due` says so."""
+    writes_inline: ClassVar[bool] = False
+    """Whether an action call writes its own memory, which `carried` then returns."""
+    keeps_history: ClassVar[bool] = False
+    """Whether whole replies stay in the context, which therefore needs a larger default limit."""
+
+    @classmethod
+    def check(cls, settings: Any) -> None:
+        """Raises a ValueError that names any setting with which this mode cannot work."""
+        if settings.belief_source == "history":
+            raise ValueError("--belief-source history is an ablation of --mode abbel; drop one of the two")
+
+    def __init__(self, task_prompt: TaskPrompt, settings: Any) -> None:
+        self.task_prompt, self.settings = task_prompt, settings
+        self.prompts: Prompts = settings.prompts
         self.belief: str | None = None
         self.recent: list[Exchange] = []
         """The actions and observations that the belief does not cover yet."""
@@ -74,7 +95,7 @@ class Memory(ABC):
         self.belief, self.recent = belief, []
 
     def carried(self) -> str | None:
-        """Memory that the last action call wrote for itself, in a mode without belief calls."""
+        """Returns memory that the last action call wrote for itself, in a mode without belief calls."""
         return None
 
     def exchanges(self) -> str:
@@ -84,120 +105,44 @@ class Memory(ABC):
         )
 
     def text(self, template: str, **values: str) -> str:
-        return render(template, **vars(self.brief), memory_tag=self.prompts.memory_tag, **values)
+        return render(template, **vars(self.task_prompt), memory_tag=self.prompts.memory_tag, **values)
 
     def conversation(self, template: str, **values: str) -> list[Message]:
         system = self.text(self.prompts.system)
         return [*([{"role": "system", "content": system}] if system else []), user(self.text(template, **values))]
 
 
-class Bottleneck(Memory):
-    """`abbel`: every call is a fresh conversation, and only the belief crosses from one turn to the next."""
-
-    def action_messages(self, hint: str) -> list[Message]:
-        if self.belief is None and not self.recent:
-            return self.conversation(self.prompts.first_action, hint=hint)
-        if self.settings.belief_source == "history":
-            return self.conversation(self.prompts.action, belief=self.exchanges(), recent="", hint=hint)
-        belief = self.belief or self.text(self.prompts.no_belief)
-        return self.conversation(self.prompts.action, belief=belief, recent=self.exchanges(), hint=hint)
+@dataclass(frozen=True)
+class ParsedBelief:
+    belief: str
+    call: Call
+    first_try: bool
 
 
-class Chat(Memory):
-    """`full`: one growing conversation."""
-
-    def __init__(self, brief: Brief, settings: PlaySettings) -> None:
-        super().__init__(brief, settings)
-        self.history: list[Message] = []
-        self.asked: list[Message] = []
-        self.observations: list[str] = []
-        self.unseen = ""
-        """The last observation, until a message of the conversation holds it."""
-
-    def action_messages(self, hint: str) -> list[Message]:
-        if not self.history:
-            self.asked = self.conversation(self.prompts.first_action, hint=hint)
-            return self.asked
-        return self.ask(self.prompts.chat_action, belief=self.belief_to_repeat(), hint=hint)
-
-    def belief_to_repeat(self) -> str:
-        return ""
-
-    def record(self, reply: Reply, exchange: Exchange) -> None:
-        super().record(reply, exchange)
-        self.keep(reply)
-        self.unseen = exchange.observation
-        self.observations = [*self.observations, exchange.observation]
-
-    def contents(self, kind: Kind) -> list[str]:
-        replies = [message["content"] for message in self.history if message["role"] == "assistant"]
-        return [*replies, *self.observations, self.belief_to_repeat()]
-
-    def ask(self, template: str, **values: str) -> list[Message]:
-        self.asked = [*self.history, user(self.text(template, observation=self.unseen, **values))]
-        return self.asked
-
-    def keep(self, reply: Reply) -> None:
-        kept = reply.reply if self.settings.keep_reasoning else reply.answer.strip()
-        self.history, self.unseen = [*self.asked, assistant(kept)], ""
+async def draft_belief(
+    memory: Memory, ask: Callable[[list[Message]], Awaitable[Call]], counter: TokenCounter, attempts: int | None
+) -> ParsedBelief | None:
+    """Asks until a reply holds a belief, showing the model its last slip. None once the attempts are spent."""
+    messages = first_try = memory.belief_messages()
+    for attempt in count() if attempts is None else range(attempts):
+        call = await ask(messages)
+        if belief := read_belief(call, memory.settings, counter):
+            return ParsedBelief(belief, call, attempt == 0)
+        messages = [*first_try, assistant(call.reply), user(memory.text(memory.prompts.retry, reason=slip(call)))]
+    return None
 
 
-class ChatWithBeliefs(Chat):
-    """`full-beliefs`: beliefs are written inside the conversation, and stay there."""
-
-    def belief_messages(self) -> list[Message]:
-        return self.ask(
-            self.prompts.chat_belief, belief_rules="" if self.belief else self.text(self.prompts.belief_rules)
-        )
-
-    def believe(self, reply: Reply, belief: str) -> None:
-        super().believe(reply, belief)
-        self.keep(reply)
+def read_belief(call: Call, settings: PlaySettings, counter: TokenCounter) -> str | None:
+    found = read_reply(call, settings, Grammar((BELIEF_TAG,)))
+    return counter.clip(found.text, settings.max_belief_tokens, call) if found else None
 
 
-class ChatBesideBeliefs(Chat):
-    """`both`: beliefs are written as in `abbel`, without the history; actions see the history and the latest one."""
-
-    def belief_to_repeat(self) -> str:
-        return self.belief or ""
-
-    def contents(self, kind: Kind) -> list[str]:
-        return Memory.contents(self, kind) if kind == "belief" else super().contents(kind)
-
-    def action_messages(self, hint: str) -> list[Message]:
-        messages = super().action_messages(hint)
-        if self.history:
-            self.ask(self.prompts.chat_action, belief="", hint=hint)  # The history keeps no old belief.
-        return messages
+def read_reply(call: Call, settings: PlaySettings, grammar: Grammar) -> Action | None:
+    """Returns the reply's action or belief. The call records whether it had one."""
+    found = settings.prompts.read(call, grammar)
+    call.parsed = found is not None
+    return found
 
 
-class Mem1(Memory):
-    """`mem1`: one call writes memory and action together, and sees only its last reply and what came of it."""
-
-    last_reply = ""
-
-    def action_messages(self, hint: str) -> list[Message]:
-        if not self.recent:
-            return self.conversation(self.prompts.mem1_first, hint=hint)
-        follow_up = self.text(self.prompts.mem1_next, observation=self.recent[-1].observation, hint=hint)
-        return [*self.conversation(self.prompts.mem1_first, hint=""), assistant(self.last_reply), user(follow_up)]
-
-    def record(self, reply: Reply, exchange: Exchange) -> None:
-        tag = self.prompts.memory_tag
-        text = reply.reply if tag == "think" else reply.answer
-        self.recent, self.last_reply = [exchange], text[max(text.find(f"<{tag}>"), 0) :]
-
-    def contents(self, kind: Kind) -> list[str]:
-        return [self.last_reply, *(one.observation for one in self.recent)]
-
-    def carried(self) -> str | None:
-        return find_tag(self.last_reply, self.prompts.memory_tag)
-
-
-MODES: dict[str, type[Memory]] = {
-    "abbel": Bottleneck,
-    "full": Chat,
-    "full-beliefs": ChatWithBeliefs,
-    "both": ChatBesideBeliefs,
-    "mem1": Mem1,
-}
+def slip(call: Call) -> str:
+    return "Your reply was too long and was cut off." if call.cut_off else "Your reply was not in the required format."

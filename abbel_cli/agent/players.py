@@ -4,16 +4,16 @@ import random
 from dataclasses import dataclass
 from typing import Protocol
 
-from abbel_cli.agent.prompts import BELIEF_TAG
-from abbel_cli.agent.records import Kind, Message, Reply
-from abbel_cli.engines.base import Engine, Ruler, Sampling
+from abbel_cli.core.engine import Engine, Sampling, TokenCounter
+from abbel_cli.core.prompts import BELIEF_TAG
+from abbel_cli.core.records import Kind, Message, Reply
+from abbel_cli.core.settings import PlaySettings
 from abbel_cli.envs.base import Game
-from abbel_cli.settings.schema import PlaySettings
 
 
 class Player(Protocol):
     @property
-    def ruler(self) -> Ruler: ...
+    def counter(self) -> TokenCounter: ...
 
     async def reply(self, kind: Kind, messages: list[Message], seed: int, game: Game) -> Reply: ...
 
@@ -26,8 +26,8 @@ class ModelPlayer:
     """A second model that writes the beliefs. Its replies are not trained on."""
 
     @property
-    def ruler(self) -> Ruler:
-        return self.engine.ruler
+    def counter(self) -> TokenCounter:
+        return self.engine.counter
 
     async def reply(self, kind: Kind, messages: list[Message], seed: int, game: Game) -> Reply:
         sampling = Sampling.of(self.settings, seed)
@@ -41,7 +41,7 @@ class TeacherPlayer:
     """Answers as the environment's teacher does, in the format that the prompts ask for."""
 
     settings: PlaySettings
-    ruler: Ruler
+    counter: TokenCounter
 
     async def reply(self, kind: Kind, messages: list[Message], seed: int, game: Game) -> Reply:
         prompts = self.settings.prompts
@@ -50,6 +50,6 @@ class TeacherPlayer:
         else:
             action = game.teacher_action(random.Random(seed))
             text = prompts.write(action.tag, action.text)
-            if self.settings.mode == "mem1":
+            if self.settings.memory.writes_inline:
                 text = prompts.write(prompts.memory_tag, game.teacher_belief()) + text
         return Reply(reply=text, answer=text, prompt_tokens=0, reply_tokens=0)

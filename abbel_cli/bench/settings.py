@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from abbel_cli.settings.schema import Settings, option
+from abbel_cli.core.schema import Settings, option
 
 
 class BenchSettings(Settings):

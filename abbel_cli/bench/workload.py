@@ -1,9 +1,18 @@
-"""The call lengths of one lock step. They are assumed, not measured on a trained model."""
+"""The assumed call lengths of one lock step, and their replay through the engine and learner of `abbel train`."""
 
 import random
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
-from abbel_cli.seeds import derive_seed
+from abbel_cli.core.records import Tokens
+from abbel_cli.engines.sampler import Request, Sampler
+from abbel_cli.learner.hybrid_engine import HybridEngine
+from abbel_cli.learner.learner import Update
+from abbel_cli.learner.packing import TrainingSample
+from abbel_cli.models.machine import Stopwatch
+from abbel_cli.training.rollouts import RolloutPrefetcher
+from abbel_cli.util.concurrency import gather
+from abbel_cli.util.hashing import derive_seed
 
 INSTRUCTION_TOKENS = 200
 MAX_REPLY_TOKENS = 512
@@ -24,7 +33,7 @@ class PlannedEpisode:
 
 
 def lock_step(seed: int, vocabulary: int, episodes: int = 32, max_attempts: int = 12) -> list[PlannedEpisode]:
-    """Alternating action and belief calls. Prompts share their instructions and nothing else."""
+    """Returns alternating action and belief calls. Prompts share their instructions and nothing else."""
     rng, text = random.Random(derive_seed("lengths", seed)), random.Random(derive_seed("text", seed))
 
     def tokens(count: int) -> list[int]:
@@ -40,3 +49,34 @@ def lock_step(seed: int, vocabulary: int, episodes: int = 32, max_attempts: int 
             calls.append(PlannedCall(instructions + tokens(own), reply))
         planned.append(PlannedEpisode(calls, 0.707 * (-1) ** number))
     return planned
+
+
+async def replay_call(sampler: Sampler, call: PlannedCall, seed: int, adapter: str | None) -> Tokens:
+    """Samples for real. With no stop token, the reply has exactly the planned length."""
+    reply = await sampler.complete(Request(call.prompt, call.reply_tokens, seed, adapter=adapter))
+    return Tokens(call.prompt, reply.ids, reply.logprobs)
+
+
+async def replay_episodes(hybrid: HybridEngine, work: Sequence[PlannedEpisode]) -> list[TrainingSample]:
+    async def play(seed: int, episode: PlannedEpisode) -> list[TrainingSample]:
+        return [
+            TrainingSample(await replay_call(hybrid.sampler, call, seed, hybrid.adapter), episode.advantage)
+            for call in episode.calls
+        ]
+
+    return [sample for samples in await gather(play(*numbered) for numbered in enumerate(work)) for sample in samples]
+
+
+async def replay_steps(
+    hybrid: HybridEngine, works: Sequence[Sequence[PlannedEpisode]], staleness: int = 0
+) -> AsyncIterator[tuple[dict[str, float], Update]]:
+    ahead = RolloutPrefetcher(lambda step: replay_episodes(hybrid, works[step]), staleness, len(works) - 1)
+    for step in range(len(works)):
+        watch = Stopwatch(hybrid.learner.policy.machine)
+        with watch.timing("rollout"):
+            samples = await ahead.take(step)
+        with watch.timing("update"):
+            hybrid.step(update := hybrid.backward(samples))
+        with watch.timing("sync"):
+            hybrid.sync()
+        yield watch.result(), update

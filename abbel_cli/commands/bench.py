@@ -4,8 +4,9 @@ from typing import Any
 import typer
 
 from abbel_cli.bench.settings import BenchSettings
+from abbel_cli.commands.display import console, facts_table, print_json, run_live
 from abbel_cli.commands.options import Json, app_for
-from abbel_cli.settings.recipe import validate
+from abbel_cli.core.schema import validate
 
 
 def build(args: list[str]) -> typer.Typer:
@@ -17,8 +18,6 @@ def bench(json: Json = False, *, flags: Mapping[str, Any]) -> None:
     options = validate(BenchSettings, flags)
 
     from abbel_cli.bench import job
-    from abbel_cli.commands.display import console, print_json, run_live
-    from abbel_cli.commands.tables import facts_table
 
     result = run_live(lambda progress: job.bench(options, progress))
     if json:

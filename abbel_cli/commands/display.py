@@ -2,16 +2,21 @@
 
 import json
 import sys
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import nullcontext, redirect_stdout
 from typing import Any, TypeVar
 
+from rich import box
 from rich import progress as bars
-from rich.console import Console
+from rich.console import Console, Group
+from rich.table import Table
+from rich.text import Text
 
-from abbel_cli.interrupts import run_interruptibly
-from abbel_cli.progress import Progress
-from abbel_cli.secrets import mask
+from abbel_cli.cpu.allocator import keep_freed_memory
+from abbel_cli.reporting.text_tables import TextTable, text_tables
+from abbel_cli.util.interrupts import run_interruptibly
+from abbel_cli.util.progress import Progress
+from abbel_cli.util.secrets import mask
 
 T = TypeVar("T")
 _STEP_FIGURES = {
@@ -25,7 +30,7 @@ _STEP_FIGURES = {
 
 
 def console(stderr: bool = False) -> Console:
-    """Text from users and models is never read as markup. Piped output is plain and is not wrapped."""
+    """Returns a console that reads no markup. Piped output is plain and is not wrapped."""
     stream = sys.stderr if stderr else sys.stdout
     width = None if stream.isatty() else 200
     return Console(file=stream, markup=False, emoji=False, highlight=False, width=width)
@@ -95,7 +100,46 @@ class LiveProgress(Progress):
 
 
 def run_live(job: Callable[[Progress], Coroutine[Any, Any, T]]) -> T:
-    """Run a job under the live display. Whatever libraries or environments print joins the news."""
+    """Runs a job under the live display. Whatever libraries or environments print joins the news."""
     progress = LiveProgress()
+    keep_freed_memory()
     with nullcontext() if progress.bar.disable else progress.bar, redirect_stdout(sys.stderr):
         return run_interruptibly(job(progress))
+
+
+def run_plain(job: Callable[[Progress], T]) -> T:
+    async def as_coroutine(progress: Progress) -> T:
+        return job(progress)
+
+    return run_live(as_coroutine)
+
+
+_BREAKDOWNS = ("scored_", "em_")
+
+
+def summary_tables(rows: Sequence[dict[str, Any]]) -> Group:
+    """Returns an evaluation's rows as tables, without the breakdowns that `summary.json` has."""
+    main = [{name: value for name, value in row.items() if not name.startswith(_BREAKDOWNS)} for row in rows]
+    return Group(*(rich_table(table, "Mean ± standard error") for table in text_tables(main)))
+
+
+def rich_table(source: TextTable, heading: str, most: int | None = None) -> Table:
+
+    title = Text(printable(f"{heading}: {source.title}"), "table.title")
+    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    for name, numeric in source.columns.items():
+        table.add_column(Text(printable(name)), justify="right" if numeric else "left", overflow="fold")
+    for row in source.rows[:most]:
+        table.add_row(*(Text(printable(f"{c.value} {c.error}".rstrip()), "bold" if c.clear else "") for c in row))
+    if hidden := len(source.rows) - table.row_count:
+        table.caption = f"{hidden} more in comparisons.csv and in the page."
+    return table
+
+
+def facts_table(facts: Mapping[str, Any]) -> Table:
+    table = Table(box=None, show_header=False, pad_edge=False)
+    table.add_column(style="bold")
+    table.add_column(overflow="fold")
+    for name, value in facts.items():
+        table.add_row(name, f"{value:,.{0 if abs(value) >= 100 else 3}f}" if isinstance(value, float) else str(value))
+    return table

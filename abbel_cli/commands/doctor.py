@@ -1,17 +1,10 @@
-import typer
-
-from abbel_cli.commands.options import Json, app_for
-
-
-def build(args: list[str]) -> typer.Typer:
-    return app_for(doctor)
+from abbel_cli.commands.display import console, facts_table, print_json
+from abbel_cli.commands.options import Json
 
 
 def doctor(json: Json = False) -> None:
     """Show what is installed, what fits in memory, and what to do next."""
-    from abbel_cli.commands.display import console, print_json
-    from abbel_cli.commands.tables import facts_table
-    from abbel_cli.doctor import examine
+    from abbel_cli.checks.doctor import examine
 
     findings = examine()
     if json:

@@ -8,10 +8,11 @@ from typing import Annotated, Any
 
 import typer
 
+from abbel_cli.commands.display import LiveProgress, console, facts_table, print_json, printable
 from abbel_cli.commands.options import Json, TrustCode, app_for, positionals
 from abbel_cli.envs.base import Environment
 from abbel_cli.envs.registry import installed
-from abbel_cli.settings.recipe import load_recipe, shipped_recipes
+from abbel_cli.runs.recipe import load_recipe, shipped_recipes
 
 
 def build(args: list[str]) -> typer.Typer:
@@ -20,16 +21,11 @@ def build(args: list[str]) -> typer.Typer:
     app.command()(new)
     named = positionals(args[1:]) if args[:1] == ["check"] else []
     own = load_recipe(named[0], "--trust-code" in args).env_class.Settings if named else Environment.Settings
-    (command,) = app_for(check, own).registered_commands
-    command.name = "check"
-    app.registered_commands.append(command)
-    return app
+    return app_for(check, own, within=app)
 
 
 def list_environments(json: Json = False) -> None:
     """The environments that have a name, and the shipped recipes."""
-    from abbel_cli.commands.display import console, print_json, printable
-    from abbel_cli.commands.tables import facts_table
 
     environments, recipes = installed(), list(shipped_recipes())
     if json:
@@ -40,7 +36,6 @@ def list_environments(json: Json = False) -> None:
 
 def new(name: Annotated[Path, typer.Argument(help="Such as my_game, or envs/my_game.")], json: Json = False) -> None:
     """Write NAME.py and NAME.yaml: a small environment, and a recipe that trains it."""
-    from abbel_cli.commands.display import print_json
     from abbel_cli.envs.scaffold import write_scaffold
 
     code, recipe = write_scaffold(name)
@@ -61,8 +56,7 @@ def check(
     flags: Mapping[str, Any],
 ) -> None:
     """Play an environment without a model, and name each rule that it breaks. Its tools really run."""
-    from abbel_cli.commands.display import LiveProgress, print_json, printable
-    from abbel_cli.envs.check import check_environment
+    from abbel_cli.checks.environment import check_environment
 
     setup = load_recipe(target, trust_code).overridden(flags).for_training()
     with redirect_stdout(sys.stderr):

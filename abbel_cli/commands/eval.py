@@ -5,19 +5,19 @@ from typing import Annotated, Any
 
 import typer
 
-from abbel_cli.commands.options import Json, Out, TrustCode, app_for, positionals, value_of
+from abbel_cli.commands.display import console, print_json, summary_tables
+from abbel_cli.commands.options import Json, Out, TrustCode, app_for, positionals, schemas_for, value_of
 from abbel_cli.commands.ranks import COMMAND_LINE, Gpus, run_on_ranks
-from abbel_cli.errors import UserError
+from abbel_cli.core.settings import EvalSettings
 from abbel_cli.runs.folder import Run
-from abbel_cli.settings.recipe import Recipe, load_recipe
-from abbel_cli.settings.schema import EvalSettings
+from abbel_cli.runs.recipe import Recipe, load_recipe
+from abbel_cli.util.errors import UserError
 
 
 def build(args: list[str]) -> typer.Typer:
     args[:] = _one_flag_each("--ckpts", args)
     COMMAND_LINE[:] = ["eval", *args]
-    recipe = recipe_named_in(args)
-    return app_for(evaluate, EvalSettings, *([recipe.env_class.Settings] if recipe else []))
+    return app_for(evaluate, *schemas_for(EvalSettings, recipe_named_in(args), args))
 
 
 def _one_flag_each(flag: str, args: list[str]) -> list[str]:
@@ -32,7 +32,7 @@ def _one_flag_each(flag: str, args: list[str]) -> list[str]:
 
 
 def recipe_named_in(args: list[str]) -> Recipe | None:
-    """The recipe whose environment's settings become flags: the TARGET's, or else that of the run."""
+    """Returns the recipe whose environment's settings become flags: the TARGET's, or else that of the run."""
     trust = "--trust-code" in args
     if named := positionals(args):
         return load_recipe(named[0], trust)
@@ -62,16 +62,14 @@ def evaluate(
     flags: Mapping[str, Any],
 ) -> None:
     """Evaluate a run's starting model and checkpoints, or one --model, on the same seeded test tasks."""
-    from abbel_cli.commands.display import console, print_json
-    from abbel_cli.commands.tables import summary_table
     from abbel_cli.evaluation import sweep
 
     request = sweep.EvalRequest(target, ckpts or (), _numbers(steps), flags, out, watch, trust_code)
-    result = run_on_ranks(gpus, lambda progress: sweep.evaluate(request, progress))
+    result = run_on_ranks(gpus, lambda progress, ranks: sweep.evaluate(request, progress, ranks))
     if json:
         print_json(result.rows)
     elif result.rows:
-        console().print(summary_table(result.rows))
+        console().print(summary_tables(result.rows))
         console().print(f"Saved in {', '.join(map(str, result.folders))}.", soft_wrap=True)
     if result.problems:
         raise UserError("\nError: ".join(result.problems))

@@ -3,12 +3,7 @@ from typing import Annotated
 
 import typer
 
-from abbel_cli.commands.options import app_for
-from abbel_cli.interrupts import interruptible
-
-
-def build(args: list[str]) -> typer.Typer:
-    return app_for(export)
+from abbel_cli.util.interrupts import interruptible
 
 
 def export(
@@ -21,7 +16,7 @@ def export(
     """Merge a LoRA checkpoint into a plain fp32 model that loads without peft."""
     try:
         with interruptible():
-            from abbel_cli.runs.export import export as write
+            from abbel_cli.runs.models import export as write
 
             typer.echo(write(checkpoint, out, bf16))
     except KeyboardInterrupt:

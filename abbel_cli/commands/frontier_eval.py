@@ -3,10 +3,12 @@ from typing import Annotated, Any
 
 import typer
 
+from abbel_cli.commands.display import console, print_json, run_live, summary_tables
 from abbel_cli.commands.options import Json, Out, app_for, positionals
-from abbel_cli.envs.games import TwentyQuestions, Wordle
+from abbel_cli.core.settings import EvalSettings
 from abbel_cli.evaluation.frontier import DEFAULTS, MODES, FrontierRequest, call_bounds, frontier_eval, load_game
-from abbel_cli.settings.schema import EvalSettings
+from abbel_cli.tasks.games.simulated import TwentyQuestions
+from abbel_cli.tasks.games.wordle import Wordle
 
 _FOR_LOCAL_MODELS = ("revision", "engine", "precision", "max_prompt_tokens", "reasoning_budget")
 
@@ -32,14 +34,12 @@ def evaluate(
     flags: Mapping[str, Any],
 ) -> None:
     """Evaluate hosted models on the games, in each mode, on the same seeded instances."""
-    from abbel_cli.commands.display import console, print_json, run_live
-    from abbel_cli.commands.tables import summary_table
 
     request = FrontierRequest(games, _listed(model), _listed(mode) or MODES, flags, belief_words, out)
     rows = run_live(lambda progress: (call_bounds if dry_run else frontier_eval)(request, progress))
     if json:
         return print_json(rows)
-    console().print(summary_table(rows))
+    console().print(summary_tables(rows))
     if dry_run:
         console().print(f"At most {sum(row['max_calls'] for row in rows):,} calls. Nothing was sent.")
     else:

@@ -11,9 +11,10 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 from rich.markup import escape
 
-from abbel_cli.errors import UserError
-from abbel_cli.settings.recipe import names_environment
-from abbel_cli.settings.schema import EvalSettings, TrainSettings
+from abbel_cli.core.components import WITH_SETTINGS, with_components
+from abbel_cli.core.settings import EvalSettings, PlaySettings, TrainSettings
+from abbel_cli.runs.recipe import Recipe, names_environment
+from abbel_cli.util.errors import UserError, suggestion
 
 Out = Annotated[Path | None, typer.Option(help="The folder to write to. Repeating the command continues it.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result alone, as JSON.")]
@@ -22,9 +23,13 @@ _SWITCHES = ("--json", "--dry-run", "--trust-code", "--watch", "--human", "--hel
 
 
 def app_for(
-    function: Callable[..., None], *schemas: type[BaseModel], hide: Sequence[str] = (), defaults: Mapping[str, Any] = {}
+    function: Callable[..., None],
+    *schemas: type[BaseModel],
+    hide: Sequence[str] = (),
+    defaults: Mapping[str, Any] = {},
+    within: typer.Typer | None = None,
 ) -> typer.Typer:
-    """A command with the function's own parameters, and a flag for each setting. Those given arrive as `flags`."""
+    """Builds a command of the function's own parameters, and a flag for each setting. Those given arrive as `flags`."""
     own = [p for p in inspect.signature(function).parameters.values() if p.name != "flags"]
     fields = {name: field for schema in schemas for name, field in schema.model_fields.items()}
     taken = {*hide, *(parameter.name for parameter in own)}
@@ -40,22 +45,17 @@ def app_for(
     parameters = [context, *own, *(_parameter(name, field, defaults) for name, field in fields.items())]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    app = typer.Typer(add_completion=False)
+    app = within or typer.Typer(add_completion=False)
     loose = {"allow_extra_args": True, "ignore_unknown_options": True} if schemas else {}
-    app.command(help=function.__doc__, context_settings=loose)(command)
+    app.command(function.__name__ if within else None, help=function.__doc__, context_settings=loose)(command)
     return app
 
 
 def _refuse(argument: str, known: list[str]) -> None:
-    from difflib import get_close_matches
-
     if not argument.startswith("-"):
         raise UserError(f"Unexpected argument {argument!r}; --help shows the usage.")
     flag = argument.partition("=")[0]
-    close = get_close_matches(flag, [_flag(name) for name in known], n=1)
-    raise UserError(
-        f"There is no setting {flag} here; " + (f"did you mean {close[0]}?" if close else "--help lists them.")
-    )
+    raise UserError(f"There is no setting {flag} here; {suggestion(flag, map(_flag, known), '--help lists them.')}")
 
 
 def _flag(name: str) -> str:
@@ -73,7 +73,7 @@ def _types(annotation: Any) -> Iterator[Any]:
 
 
 def _is_section(field: FieldInfo) -> bool:
-    """Nested settings are set in a recipe."""
+    """Returns whether the setting is nested, and so can be set only in a recipe."""
     kinds = [get_origin(kind) or kind for kind in _types(field.annotation)]
     return any(isinstance(kind, type) and issubclass(kind, BaseModel | Mapping) for kind in kinds)
 
@@ -126,3 +126,9 @@ def value_of(flag: str, args: Sequence[str]) -> str | None:
         if argument == flag or argument.startswith(f"{flag}="):
             return following if argument == flag else argument.partition("=")[2]
     return None
+
+
+def schemas_for(base: type[PlaySettings], recipe: Recipe | None, args: Sequence[str]) -> list[type[BaseModel]]:
+    """Returns abbel's settings with those of the mode, the grader and the environment that the command names."""
+    named = {kind: name for kind in WITH_SETTINGS if (name := value_of(f"--{kind}", args))}
+    return [recipe.schema(base, named), recipe.env_class.Settings] if recipe else [with_components(base, named)]

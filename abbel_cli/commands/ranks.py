@@ -5,9 +5,9 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from abbel_cli.progress import Progress
-from abbel_cli.ranks.launch import is_rank, launch
-from abbel_cli.ranks.world import WORLD, joined
+from abbel_cli.commands.display import run_live
+from abbel_cli.distributed.ranks import RankGroup, is_rank, join_ranks, launch
+from abbel_cli.util.progress import Progress
 
 T = TypeVar("T")
 Gpus = Annotated[
@@ -17,14 +17,13 @@ COMMAND_LINE: list[str] = []
 """The subcommand and its arguments, for the ranks to repeat."""
 
 
-def run_on_ranks(gpus: int, job: Callable[[Progress], Coroutine[Any, Any, T]]) -> T:
+def run_on_ranks(gpus: int, job: Callable[[Progress, RankGroup], Coroutine[Any, Any, T]]) -> T:
     """Returns only in the process that should print the result."""
-    from abbel_cli.commands.display import run_live
 
     if gpus > 1 and not is_rank():
         raise typer.Exit(launch(gpus, COMMAND_LINE))
-    with joined():
-        result = run_live(job if WORLD.leads else lambda progress: job(Progress()))
-    if not WORLD.leads:
+    with join_ranks() as ranks:
+        result = run_live(lambda progress: job(progress if ranks.is_leader else Progress(), ranks))
+    if not ranks.is_leader:
         raise typer.Exit
     return result

@@ -4,20 +4,19 @@ from typing import Annotated, Any
 
 import typer
 
-from abbel_cli.commands.options import Json, Out, TrustCode, app_for, positionals
+from abbel_cli.commands.display import console, print_json
+from abbel_cli.commands.options import Json, Out, TrustCode, app_for, positionals, schemas_for
 from abbel_cli.commands.ranks import COMMAND_LINE, Gpus, run_on_ranks
-from abbel_cli.settings.recipe import load_recipe
-from abbel_cli.settings.schema import TrainSettings
+from abbel_cli.core.settings import TrainSettings
+from abbel_cli.runs.recipe import load_recipe
+from abbel_cli.util.yaml_file import to_yaml
 
 
 def build(args: list[str]) -> typer.Typer:
     COMMAND_LINE[:] = ["train", *args]
-    if not (named := positionals(args)):
-        return app_for(train, TrainSettings)
-    recipe = load_recipe(named[0], "--trust-code" in args)
-    return app_for(
-        train, TrainSettings, recipe.env_class.Settings, defaults={**recipe.env_class.defaults, **recipe.values}
-    )
+    recipe = load_recipe(named[0], "--trust-code" in args) if (named := positionals(args)) else None
+    defaults = {**recipe.env_class.defaults, **recipe.values} if recipe else {}
+    return app_for(train, *schemas_for(TrainSettings, recipe, args), defaults=defaults)
 
 
 def train(
@@ -36,17 +35,15 @@ def train(
     recipe = load_recipe(target, trust_code).overridden(flags)
     recipe.check()
 
-    from abbel_cli.commands.display import console, print_json
-    from abbel_cli.settings.yaml_file import to_yaml
     from abbel_cli.training.job import train as run_training
 
-    result = run_on_ranks(gpus, lambda progress: run_training(recipe, out, progress, dry_run))
+    result = run_on_ranks(gpus, lambda progress, ranks: run_training(recipe, out, progress, dry_run, ranks))
     if json:
         print_json(result)
     elif dry_run:
         print(to_yaml(result["settings"]), end="")
     else:
-        trust = " --trust-code" if ":" in result["settings"]["env"] else ""
+        trust = " --trust-code" if ":" in result["settings"]["env"] + result["settings"]["mode"] else ""
         console().print(
             f"Done. Evaluate it with: abbel eval --ckpts {shlex.quote(result['run'])}{trust}", soft_wrap=True
         )

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from abbel_cli.agent.records import Tokens
+from abbel_cli.core.records import Tokens
+from abbel_cli.distributed.ranks import RankGroup
 from abbel_cli.engines.chat import ChatFormat
 from abbel_cli.engines.sampler import Request, Sampler
-from abbel_cli.errors import UserError
+from abbel_cli.util.errors import UserError
 
 _PROBE = (
     "The lock has 3 wheels, and each shows a digit from 0 to 9. After guessing 472, I know that the 4 is right, "
@@ -24,9 +25,10 @@ def probe_tokens(chat: ChatFormat, context: int) -> Tokens:
     return Tokens(ids[:2], ids[2:], [])
 
 
-async def engine_logprobs(sampler: Sampler, probe: Tokens, adapter: str | None) -> list[float]:
+async def engine_logprobs(sampler: Sampler, probe: Tokens, adapter: str | None, ranks: RankGroup) -> list[float]:
     request = Request(probe.prompt + probe.reply, 1, adapter=adapter, scored=len(probe.reply))
-    return (await sampler.complete(request)).logprobs
+    plays = ranks.local_share(range(ranks.size))
+    return ranks.all_gather((await sampler.complete(request)).logprobs if plays else [])[0]
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ def require_agreement(before: Scores, after: Scores, precision: str, what: str) 
 
 
 def is_rounding(gap: float, precision: str, temperature: float) -> bool:
-    """Whether rounding explains a gap between sampled and recomputed log-probabilities."""
+    """Returns whether rounding explains a gap between sampled and recomputed log-probabilities."""
     return gap * min(temperature, 1) <= _ROUNDING[precision]
 
 

@@ -13,13 +13,13 @@ from weakref import WeakValueDictionary
 
 from transformers import AutoTokenizer, GenerationConfig
 
-from abbel_cli.agent.records import Call, Message, Tokens
-from abbel_cli.agent.thoughts import KNOWN_MARKERS, THINK, SplitReply, split_reply
-from abbel_cli.engines.base import Ruler
+from abbel_cli.core.engine import TokenCounter
+from abbel_cli.core.records import Call, Message, Tokens
+from abbel_cli.core.replies import KNOWN_MARKERS, THINK, SplitReply, split_reply
+from abbel_cli.core.settings import TEMPLATE_DATE
 from abbel_cli.engines.template import ChatTemplate
-from abbel_cli.errors import UserError, first_line
-from abbel_cli.hashing import file_hashes
-from abbel_cli.settings.schema import TEMPLATE_DATE
+from abbel_cli.util.errors import UserError, first_line
+from abbel_cli.util.hashing import file_hashes
 
 _BREAK = "\u200b"
 """Put inside a control token's text, it makes the tokenizer read plain text."""
@@ -29,7 +29,7 @@ _TOKENIZER_FILES = ("*token*", "*.jinja", "vocab*", "merges*", "config.json", "g
 _EMPTY_THOUGHT = THINK.open + THINK.close
 
 
-class ChatFormat(Ruler):
+class ChatFormat(TokenCounter):
     def __init__(self, folder: Path, name: str, today: date = TEMPLATE_DATE, adapter: Path | None = None) -> None:
         """Loads the tokenizer of the model in `folder`, or that of its `adapter` if that was saved with one."""
         own = adapter if adapter and (adapter / "tokenizer_config.json").exists() else folder
@@ -74,7 +74,7 @@ class ChatFormat(Ruler):
         return _EMPTY_THOUGHT.join(parts)
 
     def _as_reply(self, text: str) -> str:
-        """Like `as_text`, but keeps the markers of the thought that a reply starts with."""
+        """Does what `as_text` does, but keeps the markers of the thought that a reply starts with."""
         thought, closed, answer = text.partition(THINK.close)
         if not (closed and thought.lstrip().startswith(THINK.open)):
             return self.as_text(text)

@@ -1,12 +1,15 @@
 """The other models that a job needs (simulators, judges, parsers), opened on demand and closed with the job."""
 
+import resource
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING
 
-from abbel_cli.engines.base import Engine
-from abbel_cli.engines.wallet import Wallet
-from abbel_cli.progress import Progress
-from abbel_cli.settings.schema import EvalSettings
+from abbel_cli.core.engine import Engine
+from abbel_cli.core.settings import EvalSettings
+from abbel_cli.distributed.ranks import RankGroup
+from abbel_cli.engines.costs import CostTracker
+from abbel_cli.util.process import undo_after_call
+from abbel_cli.util.progress import Progress
 
 if TYPE_CHECKING:
     from abbel_cli.engines.local import LocalEngine
@@ -14,13 +17,16 @@ if TYPE_CHECKING:
     from abbel_cli.models.source import ModelSource
 
 
+_OPEN_FILES = 10_240
+
+
 class Clients(AsyncExitStack):
     """Also an exit stack: whatever an environment enters on it is closed when the job ends."""
 
-    def __init__(self, progress: Progress | None = None) -> None:
+    def __init__(self, progress: Progress | None = None, ranks: RankGroup | None = None) -> None:
         super().__init__()
-        self.progress = progress or Progress()
-        self.wallet = Wallet(self.progress)
+        self.progress, self.ranks = progress or Progress(), ranks or RankGroup()
+        self.costs = CostTracker(self.progress)
         self.local: list[LocalEngine] = []
         self._timeout_s = 900.0
         self._engines: dict[tuple[str | None, ...], Engine] = {}
@@ -30,14 +36,14 @@ class Clients(AsyncExitStack):
         return any(url for _, url, _, _ in self._engines)
 
     def follow(self, settings: EvalSettings) -> None:
-        """Hold every server to an evaluation's cap and patience. Call it before opening any."""
-        self.wallet.set_terms(settings.max_cost, settings.prices)
+        """Holds every server to an evaluation's cap and patience. Call it before opening any."""
+        self.costs.set_terms(settings.max_cost, settings.prices)
         self._timeout_s = settings.request_timeout
 
     async def model(
         self, name: str, url: str | None = None, key_env: str | None = None, effort: str | None = None
     ) -> Engine:
-        """The model `name` behind an OpenAI-compatible `url`, or without one, loaded in this process."""
+        """Returns the model `name` behind an OpenAI-compatible `url`, or without one, loaded in this process."""
         if (key := (name, url, key_env, effort)) not in self._engines:
             self._engines[key] = await self._open(*key)
         return self._engines[key]
@@ -46,7 +52,8 @@ class Clients(AsyncExitStack):
         if url:
             from abbel_cli.engines.http import HttpEngine
 
-            engine = HttpEngine(url, name, key_env, effort=effort, timeout_s=self._timeout_s, wallet=self.wallet)
+            _allow_sockets()
+            engine = HttpEngine(url, name, key_env, effort=effort, timeout_s=self._timeout_s, costs=self.costs)
             return await self.enter_async_context(engine)
         return self.load(name)
 
@@ -55,3 +62,11 @@ class Clients(AsyncExitStack):
 
         self.local.append(self.enter_context(open_helper(model, machine)))
         return self.local[-1]
+
+
+def _allow_sockets() -> None:
+    """Raises the limit on open files, which often starts at 256 or 1,024: each request in flight is one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _OPEN_FILES:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < _OPEN_FILES else _OPEN_FILES, hard))
+        undo_after_call(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from abbel_cli.agent.records import Message, Reply
+from abbel_cli.core.records import Message, Reply
 
 _CHARACTERS_PER_TOKEN = 4
 _OVERFLOW_SIGNS = (
@@ -22,7 +22,7 @@ _FAILED_FINISHES = ("error", "insufficient_system_resource", "abort", "network_e
 
 
 @dataclass(eq=False)
-class Fault(Exception):
+class RequestFailure(Exception):
     """A request that gave no completion."""
 
     said: str
@@ -36,7 +36,7 @@ class Fault(Exception):
 
     @property
     def no_money(self) -> bool:
-        """A 402 that names a wait is only a limit on what may be in flight."""
+        """Whether the account is empty. A 402 that names a wait is only a limit on what may be in flight."""
         return "insufficient_quota" in self.code or (self.status == 402 and self.wait_s is None)
 
     @property
@@ -45,12 +45,12 @@ class Fault(Exception):
 
     @property
     def moderated(self) -> bool:
-        """This prompt was refused for its content; others will be answered."""
+        """Whether this prompt was refused for its content."""
         return self.refused and any(sign in f"{self.code} {self.said}".lower() for sign in _MODERATION_SIGNS)
 
     @property
     def refused(self) -> bool:
-        """The server objects to this request, and may accept another."""
+        """Whether the server objects to this request, and may accept another."""
         return self.status in (400, 403, 413, 422, 451)
 
     @property
@@ -124,7 +124,7 @@ class _Usage(_Wire):
 
     @property
     def billed(self) -> float | None:
-        """With the user's own key, OpenRouter's `cost` is its fee alone, and the provider bills the rest."""
+        """The whole bill. With the user's own key, OpenRouter's `cost` is its fee alone."""
         upstream = self.cost_details.upstream_inference_cost if self.is_byok and self.cost_details else None
         return self.cost if upstream is None else (self.cost or 0) + upstream
 
@@ -148,10 +148,12 @@ def read_completion(status: int, headers: Mapping[str, str], text: str, asked: l
         detail = error if isinstance(error, _Error) else _Error(message=error or text)
         inner = int(detail.code or 0) if str(detail.code).isdecimal() else None
         said = f"{detail.message or text} {detail.metadata or ''}"
-        raise Fault(said, inner if status == 200 else status, _wait_s(headers), f"{detail.code} {detail.type}", billed)
+        raise RequestFailure(
+            said, inner if status == 200 else status, _wait_s(headers), f"{detail.code} {detail.type}", billed
+        )
     empty = not (choice.finish_reason or completion.reply or completion.reply_tokens)
     if empty or choice.finish_reason in _FAILED_FINISHES:
-        raise Fault(f"no completion in the reply: {text}", billed=billed)
+        raise RequestFailure(f"no completion in the reply: {text}", billed=billed)
     return completion
 
 

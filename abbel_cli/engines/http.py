@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import resource
 from collections.abc import Callable, Coroutine
 from functools import partial
 from itertools import count
@@ -13,23 +12,21 @@ from uuid import uuid4
 import aiohttp
 from yarl import URL
 
-from abbel_cli.agent.records import Message, Reply
-from abbel_cli.agent.thoughts import THINK, split_reply
-from abbel_cli.engines.base import Ruler, Sampling
-from abbel_cli.engines.completions import Completion, Fault, read_completion
-from abbel_cli.engines.endpoint import Endpoint, provider_of
-from abbel_cli.engines.parameters import NEUTRAL, AcceptedParameters
-from abbel_cli.engines.receipts import Receipt, Tab
+from abbel_cli.core.engine import Sampling, TokenCounter
+from abbel_cli.core.records import Message, Reply
+from abbel_cli.core.replies import THINK, split_reply
+from abbel_cli.engines.completions import Completion, RequestFailure, read_completion
+from abbel_cli.engines.costs import CachedReply, CostTracker, EpisodeRequests
+from abbel_cli.engines.endpoint import NEUTRAL, AcceptedParameters, Endpoint, provider_of
 from abbel_cli.engines.throttle import Throttle
-from abbel_cli.engines.wallet import Wallet
-from abbel_cli.errors import AbbelError, PromptTooLong, ServiceError, UserError, first_line
-from abbel_cli.progress import Progress
+from abbel_cli.util.errors import AbbelError, PromptTooLong, ServiceError, UserError, first_line
+from abbel_cli.util.progress import Progress
+from abbel_cli.util.urls import excerpt
 
 ATTEMPTS_UNTIL_ANSWERED = 6
 """A server that has never answered is more likely down, or the wrong one."""
 LONGEST_WAIT_S = 600
 _DOUBLINGS = 5
-_OPEN_FILES = 10_240
 _SMALLEST_CONTEXT = 500
 _MOST_CHARACTERS_PER_TOKEN = 6
 
@@ -37,7 +34,7 @@ _MOST_CHARACTERS_PER_TOKEN = 6
 class HttpEngine:
     """Use as an async context manager. It cannot be trained, since it returns no token ids."""
 
-    ruler = Ruler()
+    counter = TokenCounter()
 
     def __init__(
         self,
@@ -47,21 +44,20 @@ class HttpEngine:
         *,
         effort: str | None = None,
         timeout_s: float = 900,
-        wallet: Wallet | None = None,
+        costs: CostTracker | None = None,
         attempts: int = 16,
         backoff_s: float = 0.25,
     ) -> None:
-        """With three requests in ten failing, about one in 200 million runs out of 16 attempts."""
+        """Checks the address. With three requests in ten failing, one in 200 million runs out of 16 attempts."""
         self.attempts, self.backoff_s = attempts, backoff_s
         self.endpoint, self.model, self.effort = Endpoint.at(base_url, key_env), model, effort
-        self.timeout_s, self.wallet, self.throttle = timeout_s, wallet or Wallet(Progress()), Throttle()
+        self.timeout_s, self.costs, self.throttle = timeout_s, costs or CostTracker(Progress()), Throttle()
         self._url = URL(f"{self.endpoint.url}/chat/completions")
         self._accepted = AcceptedParameters()
         self._answered = self._opens_thoughts = False
         self._told: set[str] = set()
 
     async def __aenter__(self) -> "HttpEngine":
-        _allow_sockets()
         # Only HTTPS takes a proxy, which then cannot read the key.
         direct = self._url.scheme == "http" or proxy_bypass(self._url.host or "")
         self._http = aiohttp.ClientSession(
@@ -73,41 +69,43 @@ class HttpEngine:
         return self
 
     async def __aexit__(self, *error: object) -> None:
-        await self.wallet.drop(self.model)
+        await self.costs.drop(self.model)
         await self._http.close()
 
     async def generate(self, messages: list[Message], sampling: Sampling) -> Reply:
         parameters = {"temperature": sampling.temperature, "top_p": 1, "seed": sampling.seed % 2**31}
         parameters |= self.endpoint.options(sampling.max_tokens, self.effort)
-        tab = Tab.current()
-        name = tab.name({"model": self.model, "messages": messages, **parameters}) if tab else ""
-        if kept := tab.receipts.earlier.get(name) if tab else None:
+        requests = EpisodeRequests.current()
+        name = requests.name({"model": self.model, "messages": messages, **parameters}) if requests else ""
+        if kept := requests.reply_cache.earlier.get(name) if requests else None:
             completion, self._answered = kept.completion, True
         else:
             parameters |= {} if provider_of(self.endpoint.url) else NEUTRAL
-            completion = await self._with_retries(partial(self._buy, messages, parameters, tab, name))
-        cost = self.wallet.cost_of(self.model, completion)
-        if tab and cost is not None:
-            tab.costs.append(cost)
+            completion = await self._with_retries(partial(self._buy, messages, parameters, requests, name))
+        cost = self.costs.cost_of(self.model, completion)
+        if requests and cost is not None:
+            requests.costs.append(cost)
         self._check_prompt(completion, messages, sampling.max_prompt_tokens)
         return completion.as_reply(cost=cost, answer=self._answer_in(completion))
 
-    async def _buy(self, messages: list[Message], parameters: dict[str, Any], tab: Tab | None, name: str) -> Completion:
+    async def _buy(
+        self, messages: list[Message], parameters: dict[str, Any], requests: EpisodeRequests | None, name: str
+    ) -> Completion:
         """Makes one attempt, which goes on for as long as the server names parameters that it rejects."""
 
         def record(request: str, completion: Completion) -> None:
-            if tab:
-                tab.receipts.add(Receipt(request=request, model=self.model, completion=completion))
-            self.wallet.count(self.model, completion)
+            if requests:
+                requests.reply_cache.add(CachedReply(request=request, model=self.model, completion=completion))
+            self.costs.count(self.model, completion)
 
         while True:
             sent = self._accepted.adapt(parameters)
             try:
                 completion = await self._post({"model": self.model, "messages": messages, **sent})
-            except Fault as fault:
-                if fault.billed:
-                    record(f"failed-{uuid4().hex}", fault.billed)
-                if self._adapts_to(fault, sent) or (fault.refused and sent != self._accepted.adapt(parameters)):
+            except RequestFailure as failure:
+                if failure.billed:
+                    record(f"failed-{uuid4().hex}", failure.billed)
+                if self._adapts_to(failure, sent) or (failure.refused and sent != self._accepted.adapt(parameters)):
                     continue
                 raise
             completion.dropped_parameters = tuple(name for name in parameters if name not in sent)
@@ -115,10 +113,10 @@ class HttpEngine:
             record(name, completion)
             return completion
 
-    def _adapts_to(self, fault: Fault, sent: dict[str, Any]) -> bool:
-        if fault.status not in (400, 422) or fault.overflow or fault.moderated:
+    def _adapts_to(self, failure: RequestFailure, sent: dict[str, Any]) -> bool:
+        if failure.status not in (400, 422) or failure.overflow or failure.moderated:
             return False
-        change = self._accepted.learn(sent, fault.said)
+        change = self._accepted.learn(sent, failure.said)
         if not change and not self._answered:  # A strict server may not say what it objects to.
             change = self._accepted.drop_neutral(sent)
         if change:
@@ -140,7 +138,7 @@ class HttpEngine:
             raise PromptTooLong
 
     def _answer_in(self, completion: Completion) -> str:
-        """Once a reply has closed a thought that it did not open, the server's template is known to open them."""
+        """Returns the text outside thoughts. One that is closed but never opened shows that the template opens it."""
         text = completion.reply
         self._opens_thoughts |= THINK.close in text and THINK.open not in text
         return split_reply(text, opened=THINK if self._opens_thoughts and completion.cut_off else None).answer
@@ -150,12 +148,14 @@ class HttpEngine:
         while True:
             async with self.throttle:
                 try:
-                    completion = await self.wallet.pay(self.model, send)
-                except Fault as fault:
-                    if fault.refused and not self._answered:  # Other prompts show whether it refuses all, or this one.
-                        await self.wallet.settle(self.model)
-                    wait_s = self._wait_after(fault, next(attempts))
-                    if fault.overloaded:
+                    completion = await self.costs.pay(self.model, send)
+                except RequestFailure as failure:
+                    if (
+                        failure.refused and not self._answered
+                    ):  # Other prompts show whether it refuses all, or this one.
+                        await self.costs.settle(self.model)
+                    wait_s = self._wait_after(failure, next(attempts))
+                    if failure.overloaded:
                         self.throttle.refused()
                         self._tell(f"{self.endpoint.url} is overloaded, so {self.model} gets fewer requests at once.")
                     # The place stays taken, so that other requests do not rush into it.
@@ -164,33 +164,33 @@ class HttpEngine:
                     self.throttle.answered()
                     return completion
 
-    def _wait_after(self, fault: Fault, attempt: int) -> float:
+    def _wait_after(self, failure: RequestFailure, attempt: int) -> float:
         """Raises, unless another attempt may help."""
-        url, said = self.endpoint.url, self.endpoint.quote(fault.said)
-        cause = f"HTTP {fault.status}: {said}" if fault.status else said
-        if fault.overflow:
+        url, said = self.endpoint.url, excerpt(failure.said, self.endpoint.key)
+        cause = f"HTTP {failure.status}: {said}" if failure.status else said
+        if failure.overflow:
             raise PromptTooLong from None
-        if fault.no_money:
+        if failure.no_money:
             raise UserError(
                 f"The account at {url} is out of credit ({cause}); add some, and repeat the command."
             ) from None
-        if fault.moderated or (fault.refused and self._answered):
+        if failure.moderated or (failure.refused and self._answered):
             raise ServiceError(f"{url} did not accept a prompt ({cause})") from None
-        if not fault.passing:
+        if not failure.passing:
             fix = (
                 "check the key and the variable that holds it"
-                if fault.status in (401, 403)
+                if failure.status in (401, 403)
                 else "check the URL and the model's name"
             )
             raise UserError(f"{url} refused {self.model} ({cause}); {fix}.") from None
-        if (fault.wait_s or 0) > LONGEST_WAIT_S:
+        if (failure.wait_s or 0) > LONGEST_WAIT_S:
             raise AbbelError(
-                f"{url} asks for a wait of {fault.wait_s:.0f} s ({cause}); repeat the command then."
+                f"{url} asks for a wait of {failure.wait_s:.0f} s ({cause}); repeat the command then."
             ) from None
-        alive = self._answered or fault.status == 429
+        alive = self._answered or failure.status == 429
         if attempt >= self.attempts or (attempt >= ATTEMPTS_UNTIL_ANSWERED and not alive):
             raise ServiceError(f"{url} failed {attempt} times, the last with: {cause}") from None
-        return (fault.wait_s or 0) + self.backoff_s * 2 ** min(attempt - 1, _DOUBLINGS) * random.uniform(0.5, 1)
+        return (failure.wait_s or 0) + self.backoff_s * 2 ** min(attempt - 1, _DOUBLINGS) * random.uniform(0.5, 1)
 
     async def _post(self, body: dict[str, Any]) -> Completion:
         try:
@@ -202,21 +202,14 @@ class HttpEngine:
         except (aiohttp.ClientError, TimeoutError) as error:
             # The text of a proxy's refusal holds the proxy's URL, with any password in it.
             said = error.message if isinstance(error, aiohttp.ClientResponseError) else first_line(error)
-            raise Fault(said) from None
+            raise RequestFailure(said) from None
         return read_completion(response.status, response.headers, text, body["messages"])
 
     def _tell(self, news: str) -> None:
         if news not in self._told:
             self._told.add(news)
-            self.wallet.progress.note(news)
+            self.costs.progress.note(news)
 
 
 def _words(messages: list[Message]) -> int:
     return sum(len(message["content"].split()) for message in messages)
-
-
-def _allow_sockets() -> None:
-    """Each request in flight is an open file, and a process often starts with a limit of 256 or 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < _OPEN_FILES:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < _OPEN_FILES else _OPEN_FILES, hard))

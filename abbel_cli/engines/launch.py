@@ -10,13 +10,12 @@ from abbel_cli.engines.chat import ChatFormat
 from abbel_cli.engines.embedded.backend import EmbeddedBackend
 from abbel_cli.engines.local import LocalEngine
 from abbel_cli.engines.sampler import Backend, Sampler
+from abbel_cli.engines.tensor_parallel import TensorParallelBackend
 from abbel_cli.engines.vllm import VllmBackend
-from abbel_cli.errors import UserError, require
-from abbel_cli.models.budget import Budget
 from abbel_cli.models.machine import Machine
+from abbel_cli.models.memory_plan import MemoryPlan
 from abbel_cli.models.source import ModelSource
-from abbel_cli.ranks.mirror import Mirror
-from abbel_cli.ranks.world import WORLD
+from abbel_cli.util.errors import UserError, require
 
 
 def choose_engine(wanted: str, machine: Machine) -> str:
@@ -27,43 +26,53 @@ def choose_engine(wanted: str, machine: Machine) -> str:
     return wanted
 
 
-def split_engine(budget: Budget, kind: str, wanted: int | None, fits: Callable[[Budget], bool]) -> Budget:
-    """The budget with the engine spread over `wanted` ranks, or else over the fewest with which it fits."""
-    heads = getattr(budget.source.config.get_text_config(), "num_attention_heads", 1)
-    possible = [size for size in range(1, WORLD.size + 1) if WORLD.size % size == 0 == heads % size]
+def split_engine(
+    memory_plan: MemoryPlan, kind: str, wanted: int | None, fits: Callable[[MemoryPlan], bool]
+) -> MemoryPlan:
+    """Spreads the engine over `wanted` ranks, or else over the fewest with which it fits."""
+    ranks = memory_plan.machine.ranks.size
+    heads = getattr(memory_plan.source.config.get_text_config(), "num_attention_heads", 1)
+    possible = [size for size in range(1, ranks + 1) if ranks % size == 0 == heads % size]
     possible = possible if kind == "vllm" else [1]
     if wanted and wanted not in possible:
         raise UserError(
-            f"--tensor-parallel needs vLLM, and must divide the {WORLD.size} ranks and the model's {heads} heads; "
+            f"--tensor-parallel needs vLLM, and must divide the {ranks} ranks and the model's {heads} heads; "
             f"here it can be {', '.join(map(str, possible))}."
         )
-    options = [replace(budget, tensor_parallel=size) for size in ([wanted] if wanted else possible)]
+    options = [replace(memory_plan, tensor_parallel=size) for size in ([wanted] if wanted else possible)]
     return next(filter(fits, options), options[0])
 
 
 @contextmanager
-def open_sampler(kind: str, budget: Budget, context: int, adapters: int = 1, sleeps: bool = False) -> Iterator[Sampler]:
-    """`context` is the longest prompt and reply; `adapters` is how many may be in use at once."""
+def open_sampler(
+    kind: str, memory_plan: MemoryPlan, context: int, adapters: int = 1, sleeps: bool = False
+) -> Iterator[Sampler]:
+    """Starts an engine. `context` is the longest prompt and reply; `adapters` is how many may be in use at once."""
     backend: Backend
     if kind == "vllm":
-        backend = VllmBackend(budget, context, adapters, sleeps)
-        if budget.tensor_parallel > 1:
-            backend = cast(Any, Mirror(backend, budget.tensor_parallel))
+        backend = VllmBackend(memory_plan, context, adapters, sleeps)
+        if memory_plan.tensor_parallel > 1:
+            backend = cast(Any, TensorParallelBackend(backend, memory_plan.machine.ranks, memory_plan.tensor_parallel))
     else:
-        backend = EmbeddedBackend(budget.source, budget.machine, budget.cache // budget.cache_per_token, budget.compile)
+        backend = EmbeddedBackend(
+            memory_plan.source,
+            memory_plan.machine,
+            memory_plan.cache // memory_plan.cache_per_token,
+            memory_plan.compile,
+        )
     try:
         yield Sampler(backend)
     finally:
         backend.close()
-        budget.machine.release_memory()
+        memory_plan.machine.release_memory()
 
 
 @contextmanager
 def open_helper(model: str | ModelSource, machine: Machine | None = None) -> Iterator[LocalEngine]:
-    """A further model beside the policy. It is embedded, since a process can hold one vLLM."""
+    """Starts a further model beside the policy. It is embedded, since a process can hold one vLLM."""
     source = ModelSource.find(model) if isinstance(model, str) else model
     chat = ChatFormat(source.folder, source.name)
     with open_sampler(
-        "embedded", Budget(source, machine or Machine.detect(), cache_share=0.05), source.context
+        "embedded", MemoryPlan(source, machine or Machine.detect(), cache_share=0.05), source.context
     ) as sampler:
         yield LocalEngine(sampler, chat)

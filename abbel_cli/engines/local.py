@@ -3,27 +3,27 @@
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 
-from abbel_cli.agent.records import Message, Reply, Tokens
-from abbel_cli.agent.thoughts import THINK
-from abbel_cli.engines.base import Sampling
+from abbel_cli.core.engine import Sampling
+from abbel_cli.core.records import Message, Reply, Tokens
+from abbel_cli.core.replies import THINK
 from abbel_cli.engines.chat import ChatFormat
-from abbel_cli.engines.sampler import Completion, Request, Sampler
-from abbel_cli.errors import PromptTooLong
-from abbel_cli.seeds import derive_seed
+from abbel_cli.engines.sampler import Request, SampledTokens, Sampler
+from abbel_cli.util.errors import PromptTooLong
+from abbel_cli.util.hashing import derive_seed
 
 
 @dataclass
 class LocalEngine:
     sampler: Sampler
-    ruler: ChatFormat
+    counter: ChatFormat
     adapter: str | None = None
 
     def with_adapter(self, name: str | None) -> "LocalEngine":
-        """The same loaded model under another adapter, or none. Both may be used at once."""
+        """Returns the same loaded model under another adapter, or none. Both may be used at once."""
         return replace(self, adapter=name)
 
     async def generate(self, messages: list[Message], sampling: Sampling) -> Reply:
-        chat, context = self.ruler, self.sampler.backend.context
+        chat, context = self.counter, self.sampler.backend.context
         prompt = chat.encode(chat.render(messages))
         budget = sampling.max_tokens or max(context - len(prompt), 1)
         if len(prompt) > min(sampling.max_prompt_tokens or context, context - budget):
@@ -44,25 +44,25 @@ class LocalEngine:
             tokens=Tokens(prompt, done.ids, done.logprobs, inserted),
         )
 
-    async def _within_budget(self, request: Request, budget: int) -> tuple[Completion, range]:
-        """Sample `budget` tokens, close the thought if it is still open, and sample the rest."""
+    async def _within_budget(self, request: Request, budget: int) -> tuple[SampledTokens, range]:
+        """Samples `budget` tokens, closes the thought if it is still open, and samples the rest."""
         start = await self.sampler.complete(replace(request, max_tokens=budget))
         if start.ids[-1] in request.stop_ids:
             return start, range(0)
-        unclosed = self.ruler.read_reply(start.ids).unclosed
+        unclosed = self.counter.read_reply(start.ids).unclosed
         closing = f"\n{THINK.close}\n\n" if unclosed == THINK else unclosed.close if unclosed else ""
-        marker = self.ruler.encode(closing)
+        marker = self.counter.encode(closing)
         ids = start.ids + marker
         left = max(request.max_tokens - len(ids), 1)
         rest = await self.sampler.complete(
             replace(request, prompt=request.prompt + ids, max_tokens=left, seed=derive_seed(request.seed, "answer"))
         )
         logprobs = start.logprobs + [0.0] * len(marker) + rest.logprobs
-        return Completion(ids + rest.ids, logprobs), range(len(start.ids), len(ids))
+        return SampledTokens(ids + rest.ids, logprobs), range(len(start.ids), len(ids))
 
     async def score(self, context: str, *targets: str) -> list[list[float]]:
-        """The log-probability of each token of each target, as plain text that continues `context` in order."""
-        chat = self.ruler
+        """Returns the log-probability of each token of each target, as plain text that continues `context` in order."""
+        chat = self.counter
         before = chat.encode(chat.as_text(context), add_special_tokens=True) or [chat.end_of_turn]
         pieces = [chat.encode(chat.as_text(target)) for target in targets]
         scored = list(chain(*pieces))

@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from abbel_cli.errors import AbbelError, first_line
+from abbel_cli.util.errors import AbbelError, first_line
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -31,7 +31,7 @@ class Request:
 
 
 @dataclass
-class Completion:
+class SampledTokens:
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
 
@@ -45,18 +45,18 @@ class Backend(Protocol):
 
     def abort(self, key: int) -> None: ...
 
-    def step(self) -> dict[int, Completion]:
-        """Advance every request a little, and return those that finished."""
+    def step(self) -> dict[int, SampledTokens]:
+        """Advances every request a little, and returns those that finished."""
         ...
 
     def load_weights(self, weights: Iterable[tuple[str, "Tensor"]]) -> None: ...
 
     def load_model(self, source: "ModelSource") -> None:
-        """Take the weights of a saved model of the same shape."""
+        """Takes the weights of a saved model of the same shape."""
         ...
 
     def load_adapter(self, name: str, folder: Path) -> None:
-        """Serve a PEFT LoRA adapter under a name that is not in use. The folder must stay until it is dropped."""
+        """Serves a PEFT LoRA adapter under a name that is not in use. The folder must stay until it is dropped."""
         ...
 
     def drop_adapter(self, name: str) -> None: ...
@@ -64,7 +64,7 @@ class Backend(Protocol):
     def clear_cache(self) -> None: ...
 
     def sleep(self) -> None:
-        """Lend memory to the learner, until `wake`."""
+        """Lends memory to the learner, until `wake`."""
 
     def wake(self) -> None: ...
 
@@ -76,11 +76,11 @@ class Sampler:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self._waiting: dict[int, asyncio.Future[Completion]] = {}
+        self._waiting: dict[int, asyncio.Future[SampledTokens]] = {}
         self._keys = count()
         self._pump: asyncio.Task[None] | None = None
 
-    async def complete(self, request: Request) -> Completion:
+    async def complete(self, request: Request) -> SampledTokens:
         key = next(self._keys)
         self.backend.add(key, request)
         future = self._waiting[key] = asyncio.get_running_loop().create_future()

@@ -7,10 +7,10 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from abbel_cli.agent.records import Message
-from abbel_cli.agent.thoughts import KNOWN_MARKERS, THINK, Markers
-from abbel_cli.errors import UserError, first_line
-from abbel_cli.models.tokens import common_prefix
+from abbel_cli.core.records import Message
+from abbel_cli.core.replies import KNOWN_MARKERS, THINK, Markers
+from abbel_cli.util.errors import UserError, first_line
+from abbel_cli.util.sequences import common_prefix
 
 _ASKED, _THOUGHT, _ANSWER = "QUESTION", "PONDERING", "RESULT"
 _QUESTION = {"role": "user", "content": _ASKED}

@@ -7,17 +7,19 @@ from collections.abc import Iterable
 from itertools import count
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
-from abbel_cli.engines.sampler import Completion, Request
-from abbel_cli.errors import UserError
-from abbel_cli.models.budget import Budget
+from abbel_cli.engines.sampler import Request, SampledTokens
+from abbel_cli.models.memory_plan import MemoryPlan
 from abbel_cli.models.source import ModelSource
-from abbel_cli.ranks.world import WORLD
+from abbel_cli.util.errors import UserError
+from abbel_cli.util.process import undo_after_call
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_VARIABLES = {"VLLM_LOGGING_LEVEL": "WARNING", "VLLM_LOGGING_STREAM": "ext://sys.stderr", "VLLM_NO_USAGE_STATS": "1"}
 
 
 def served_rank(rank: int) -> int:
@@ -32,26 +34,26 @@ def _is_no_warmup_warning(record: logging.LogRecord) -> bool:
 
 
 class VllmBackend:
-    def __init__(self, budget: Budget, context: int, adapters: int = 1, sleeps: bool = False) -> None:
-        source, machine = budget.source, budget.machine
-        self.context, self._sleeps = min(context, source.context), sleeps
-        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # Weights are handed over in memory.
-        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
-        os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
-        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    def __init__(self, memory_plan: MemoryPlan, context: int, adapters: int = 1, sleeps: bool = False) -> None:
+        source, machine = memory_plan.source, memory_plan.machine
+        self.context, self._sleeps, self.ranks = min(context, source.context), sleeps, machine.ranks
+        variables = {name: value for name, value in _VARIABLES.items() if name not in os.environ}
+        variables["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # Weights are handed over in memory.
+        (patched := patch.dict(os.environ, variables)).start()
+        undo_after_call(patched.stop)
         from vllm import LLM
 
         logging.getLogger("vllm.renderers.base").addFilter(_is_no_warmup_warning)
         options: dict[str, Any] = {}
-        if budget.lora_rank:
-            options |= {"enable_lora": True, "max_lora_rank": served_rank(budget.lora_rank), "max_loras": adapters}
+        if memory_plan.lora_rank:
+            options |= {"enable_lora": True, "max_lora_rank": served_rank(memory_plan.lora_rank), "max_loras": adapters}
         if not machine.has_gpu:
             options |= {"enforce_eager": True, "block_size": 32}
         else:
             # vLLM's compiler needs the torch that it pins. CUDA graphs over prefills too pay on any version.
             compiled = {} if torch.__version__ >= "2.14" else {"mode": 0}
             options |= {"compilation_config": {"cudagraph_mode": "FULL", **compiled}, "enable_sleep_mode": sleeps}
-        if WORLD.size > 1:
+        if self.ranks.size > 1:
             options["distributed_executor_backend"] = "external_launcher"
         if not source.random_weights:
             source.weight_files()
@@ -66,9 +68,9 @@ class VllmBackend:
             enable_prefix_caching=True,
             max_model_len=self.context,
             max_num_seqs=256,
-            tensor_parallel_size=budget.tensor_parallel,
-            kv_cache_memory_bytes=max(budget.cache, (self.context + 256) * budget.cache_per_token),
-            gpu_memory_utilization=min(budget.engine / machine.memory, 0.9),
+            tensor_parallel_size=memory_plan.tensor_parallel,
+            kv_cache_memory_bytes=max(memory_plan.cache, (self.context + 256) * memory_plan.cache_per_token),
+            gpu_memory_utilization=min(memory_plan.engine / machine.memory, 0.9),
             **options,
         )
         self._engine = self._llm.llm_engine
@@ -100,7 +102,7 @@ class VllmBackend:
         if self._requests.pop(key, None):
             self._engine.abort_request([str(key)])
 
-    def step(self) -> dict[int, Completion]:
+    def step(self) -> dict[int, SampledTokens]:
         finished = {}
         for output in self._engine.step():
             if output.finished and (request := self._requests.pop(key := int(output.request_id), None)):
@@ -108,7 +110,7 @@ class VllmBackend:
                     ids, tables = request.prompt[-request.scored :], output.prompt_logprobs[-request.scored :]
                 else:
                     ids, tables = list(output.outputs[0].token_ids), output.outputs[0].logprobs
-                finished[key] = Completion(
+                finished[key] = SampledTokens(
                     ids, [table[token].logprob for token, table in zip(ids, tables, strict=True)]
                 )
         return finished
@@ -145,8 +147,8 @@ class VllmBackend:
             self._engine.wake_up()
 
     def close(self) -> None:
-        if WORLD.size > 1:  # vLLM destroys every process group as it goes, the ranks' own included.
-            WORLD.farewell.callback(self._shut_down)
+        if self.ranks.size > 1:  # vLLM destroys every process group as it goes, the ranks' own included.
+            self.ranks.on_exit.callback(self._shut_down)
         else:
             self._shut_down()
 

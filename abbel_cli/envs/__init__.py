@@ -1,1 +1,1 @@
-"""The environment interface, its registry and the built-in environments. Imports without torch."""
+"""The environment interface and its registry. Imports without torch."""

@@ -8,12 +8,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from abbel_cli.agent.prompts import Grammar
-from abbel_cli.agent.records import Episode, Task
+from abbel_cli.core.prompts import Grammar
+from abbel_cli.core.records import Action, Episode, Task
+from abbel_cli.core.schema import Settings as BaseSettings
 from abbel_cli.envs.posterior import Posterior as Posterior
-from abbel_cli.errors import UserError
-from abbel_cli.seeds import derive_seed
-from abbel_cli.settings.schema import Settings as BaseSettings
+from abbel_cli.util.errors import UserError
+from abbel_cli.util.hashing import derive_seed
 
 if TYPE_CHECKING:
     from abbel_cli.engines.clients import Clients
@@ -21,12 +21,6 @@ if TYPE_CHECKING:
 Split = Literal["train", "warm-start", "validation", "test"]
 TOOL_ERROR = "Error: "
 """What the observation of a tool that failed starts with."""
-
-
-@dataclass(frozen=True)
-class Action:
-    tag: str
-    text: str
 
 
 @dataclass(frozen=True)
@@ -72,35 +66,35 @@ class Game(ABC):
         return Grammar(self.action_tags, self.tool_tags)
 
     async def open(self) -> None:  # noqa: B027
-        """Set-up that has to wait for something. It may set the attributes above."""
+        """Does any set-up that has to wait for something. It may set the attributes above."""
 
     def hint(self) -> str:
-        """Shown with the next action call, such as the number of turns left."""
+        """Returns text for the next action call only, such as the number of turns left."""
         return ""
 
     @abstractmethod
     async def step(self, action: Action) -> Observation: ...
 
     def shown(self, text: str) -> None:  # noqa: B027
-        """Is told each observation as the agent sees it, after any cut. A teacher should know no more."""
+        """Receives each observation as the agent sees it, after any cut. A teacher should know no more."""
 
     @abstractmethod
     async def score(self, episode: Episode) -> Score:
-        """Called once, however the episode ended."""
+        """Scores the episode, once, however it ended."""
 
     async def close(self) -> None:  # noqa: B027
         """Always called last."""
 
     def posterior(self) -> Posterior | None:
-        """Exactly what the observations so far imply, for the domain grader. Later turns must not change it."""
+        """Returns exactly what the observations so far imply, for the domain grader. Later turns must not change it."""
         return None
 
     def teacher_action(self, rng: random.Random) -> Action:
-        """A good next action, for warm starts. It should depend on `teacher_belief` alone."""
+        """Returns a good next action, for warm starts. It should depend on `teacher_belief` alone."""
         raise NotImplementedError
 
     def trial_action(self, rng: random.Random) -> Action:
-        """Some action, for `abbel env check`. The more often it is legal, the more gets checked."""
+        """Returns some action, for `abbel env check`. The more often it is legal, the more gets checked."""
         text = rng.choice([*"0123456789", "yes", "no", "a", "north", "1 2 3", "What is it?"])
         return Action(rng.choice(self.action_tags), text)
 
@@ -111,11 +105,11 @@ class Game(ABC):
         return posterior.text
 
     def answer_hint(self) -> str:
-        """The hint that demands a final answer now, for the outcome grader."""
+        """Returns the hint that demands a final answer now, for the outcome grader."""
         return "This is your last turn: give your final answer now."
 
     async def score_answer(self, action: Action) -> float:
-        """What this action would earn as the final answer, for the outcome grader. It must change nothing."""
+        """Returns what this action would earn as the final answer, for the outcome grader. It must change nothing."""
         raise NotImplementedError
 
     def defines(self, method: str) -> bool:
@@ -141,28 +135,28 @@ class Environment(ABC):
 
     @classmethod
     def test_defaults(cls, settings: Any) -> Mapping[str, Any]:
-        """Settings that differ at test time, given those of training. A recipe's `test` section overrides them."""
+        """Returns settings that differ at test time, given those of training. A recipe's `test` overrides them."""
         return {}
 
     @classmethod
     def variants(cls, settings: Any) -> Sequence[Mapping[str, Any]]:
-        """Settings to evaluate one after another, each as a row of its own, such as several difficulties."""
+        """Returns settings to evaluate one after another, each as a row of its own, such as several difficulties."""
         return [{}]
 
     @classmethod
     def runs_code(cls, setting: str, value: Any) -> bool:
-        """Whether this value lets outside code run. One that only a run folder names then needs `--trust-code`."""
+        """Returns whether this value lets outside code run. From a run folder it then needs `--trust-code`."""
         return False
 
     async def open(self, clients: "Clients") -> None:  # noqa: B027
-        """Connect to whatever the games need. `clients` closes it when the job ends."""
+        """Connects to whatever the games need. `clients` closes it when the job ends."""
 
     def tasks(self, split: Split) -> Sequence[Task]:
-        """The tasks of `train`, `validation` or `test`, as JSON-ready dicts. Called often, so load them once."""
+        """Returns the tasks of `train`, `validation` or `test`, as JSON-ready dicts. It is called often: load once."""
         raise UserError(f"The environment {self.name} has no tasks; define `tasks` or `draw` on it.")
 
     def draw(self, split: Split, index: int, seed: int) -> Task:
-        """Task number `index` of an endless seeded stream: by default `tasks`, shuffled anew for each pass."""
+        """Returns task number `index` of an endless seeded stream: by default `tasks`, shuffled anew for each pass."""
         tasks = self.tasks("train" if split == "warm-start" else split)
         if not tasks:
             raise UserError(f"The environment {self.name} has no {split} tasks; give it data that has some.")
@@ -171,10 +165,10 @@ class Environment(ABC):
 
     @abstractmethod
     def start(self, task: Task, rng: random.Random) -> Game:
-        """A new game. The episodes of one group get the same task and an equal `rng`."""
+        """Starts a game. The episodes of one group get the same task and an equal `rng`."""
 
     def data_files(self) -> Sequence[Path]:
-        """The files that tasks and games read. Runs and evaluations record their hashes, and refuse others."""
+        """Returns the files that tasks and games read. Runs and evaluations record their hashes, and refuse others."""
         return ()
 
     def scoring_rule(self) -> str:
@@ -183,7 +177,7 @@ class Environment(ABC):
 
     @classmethod
     def former_defaults(cls) -> Mapping[str, Any]:
-        """For settings that were added later, the values with which older runs and evaluations continue."""
+        """Returns, for settings that were added later, the values with which older runs and evaluations continue."""
         return {}
 
     def idle_settings(self) -> Mapping[str, str]:
@@ -194,7 +188,7 @@ class Environment(ABC):
         return {key: f"--{url.replace('_', '-')}" for key, url in urls.items() if url in values and not values[url]}
 
     def baselines(self) -> Mapping[str, float]:
-        """Yardsticks to print beside the scores, such as `random_success`."""
+        """Returns yardsticks to print beside the scores, such as `random_success`."""
         return {}
 
 

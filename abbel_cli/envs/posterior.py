@@ -25,11 +25,11 @@ class Posterior:
         return "\n".join(f"{name}:{self._join(values)}" for name, values in self.lines().items())
 
     def lines(self) -> Candidates:
-        """The lines of the notation. A subclass may add some to the candidates."""
+        """Returns the lines of the notation. A subclass may add some to the candidates."""
         return self.candidates
 
     def read(self, belief: str) -> Candidates | None:
-        """The lines of a belief in the teacher's notation, or None for any other text."""
+        """Returns the lines of a belief in the teacher's notation, or None for any other text."""
         names = {name.lower(): name for name in self.lines()}
         found: dict[str, Sequence[str]] = {}
         for line in filter(str.strip, belief.splitlines()):
@@ -41,7 +41,7 @@ class Posterior:
         return found if found.keys() >= self.candidates.keys() else None
 
     def matches(self, believed: Candidates) -> bool:
-        """Whether the believed candidates allow exactly what the true ones do."""
+        """Returns whether the believed candidates allow exactly what the true ones do."""
         return all(set(believed[name]) == set(values) for name, values in self.candidates.items())
 
     @cached_property

@@ -4,28 +4,28 @@ import inspect
 from importlib.metadata import entry_points
 
 from abbel_cli.envs.base import Environment
-from abbel_cli.errors import UserError
-from abbel_cli.plugins import load_object
+from abbel_cli.util.errors import UserError
+from abbel_cli.util.plugins import load_object
 
 ENTRY_POINTS = "abbel.environments"
 
 BUILT_IN = {
-    "combolock": "abbel_cli.envs.combolock:ComboLock",
-    "qa": "abbel_cli.envs.qa:QA",
-    "nqhotpotqa": "abbel_cli.envs.qa:QA",
-    "colbench": "abbel_cli.envs.colbench:ColBench",
-    "wordle": "abbel_cli.envs.games:Wordle",
-    "mastermind": "abbel_cli.envs.games:Mastermind",
-    "twenty_questions": "abbel_cli.envs.games:TwentyQuestions",
-    "guess_my_city": "abbel_cli.envs.games:GuessMyCity",
-    "customer_service": "abbel_cli.envs.games:CustomerService",
-    "murder_mystery": "abbel_cli.envs.games:MurderMystery",
-    "gym": "abbel_cli.envs.gym:Gym",
+    "combolock": "abbel_cli.tasks.lock:ComboLock",
+    "qa": "abbel_cli.tasks.qa.environment:QA",
+    "nqhotpotqa": "abbel_cli.tasks.qa.environment:QA",
+    "colbench": "abbel_cli.tasks.colbench.environment:ColBench",
+    "wordle": "abbel_cli.tasks.games.wordle:Wordle",
+    "mastermind": "abbel_cli.tasks.games.mastermind:Mastermind",
+    "twenty_questions": "abbel_cli.tasks.games.simulated:TwentyQuestions",
+    "guess_my_city": "abbel_cli.tasks.games.simulated:GuessMyCity",
+    "customer_service": "abbel_cli.tasks.games.simulated:CustomerService",
+    "murder_mystery": "abbel_cli.tasks.games.simulated:MurderMystery",
+    "gym": "abbel_cli.tasks.gym:Gym",
 }
 
 
 def installed() -> dict[str, str]:
-    """Every environment that has a name, with where its class is."""
+    """Returns every environment that has a name, with where its class is."""
     return {point.name: point.value for point in entry_points(group=ENTRY_POINTS)} | BUILT_IN
 
 
@@ -33,6 +33,9 @@ def load_environment(target: str) -> type[Environment]:
     location = target if ":" in target else BUILT_IN.get(target) or installed().get(target)
     if location is None:
         raise UserError(f"There is no environment {target!r}; use one of {', '.join(installed())}, or file.py:Class.")
+    if location.startswith("abbel_cli.envs."):  # As a run of format version 1 records one of abbel's own classes.
+        name = location[location.rindex(":") :]
+        location = next((place for place in BUILT_IN.values() if place.endswith(name)), f"abbel_cli{name}")
     found = load_object(location)
     if not (isinstance(found, type) and issubclass(found, Environment)):
         raise UserError(f"{target} is not an environment; make it a subclass of abbel_cli.Environment.")

@@ -1,1 +1,1 @@
-"""Evaluation of models and checkpoints, and the metrics drawn from episodes."""
+"""Evaluation of models and checkpoints."""

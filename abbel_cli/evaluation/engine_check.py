@@ -2,13 +2,12 @@
 
 import torch
 
-from abbel_cli.agent.records import Tokens
+from abbel_cli.core.records import Tokens
 from abbel_cli.engines.agreement import Scores, engine_logprobs, probe_tokens, require_agreement
 from abbel_cli.engines.sampler import Sampler
-from abbel_cli.evaluation.subjects import Subject
 from abbel_cli.models.adapters import read_adapter
 from abbel_cli.models.machine import Machine
-from abbel_cli.ranks.world import WORLD
+from abbel_cli.runs.models import ModelUnderTest
 
 
 class EngineCheck:
@@ -18,26 +17,27 @@ class EngineCheck:
         self.sampler, self.machine = sampler, machine
         self._bases: list[Scores] = []
 
-    async def model(self, subject: Subject) -> None:
+    async def model(self, subject: ModelUnderTest) -> None:
         """Checks the base model that has just been loaded."""
         if len(self._bases) < 2 or subject.adapter:
             self._bases.append(await self._scores(subject, adapted=False))
             require_agreement(self._bases[0], self._bases[-1], self.machine.precision, subject.base.name)
 
-    async def adapter(self, subject: Subject) -> None:
+    async def adapter(self, subject: ModelUnderTest) -> None:
         """Checks an adapter that has just been loaded."""
         assert subject.adapter
         scores = await self._scores(subject, adapted=True)
         require_agreement(self._bases[-1], scores, self.machine.precision, f"the adapter {subject.adapter.name}")
 
-    async def _scores(self, subject: Subject, adapted: bool) -> Scores:
+    async def _scores(self, subject: ModelUnderTest, adapted: bool) -> Scores:
+        ranks = self.machine.ranks
         probe = probe_tokens(subject.chat(), self.sampler.backend.context)
         name = str(subject.adapter.folder) if subject.adapter and adapted else None
-        served = WORLD.gather(await engine_logprobs(self.sampler, probe, name) if WORLD.mine(range(WORLD.size)) else [])
-        return Scores(served[0], WORLD.on_leader(lambda: self._stock_logprobs(subject, adapted, probe)))
+        served = await engine_logprobs(self.sampler, probe, name, ranks)
+        return Scores(served, ranks.on_leader(lambda: self._stock_logprobs(subject, adapted, probe)))
 
     @torch.no_grad()
-    def _stock_logprobs(self, subject: Subject, adapted: bool, probe: Tokens) -> list[float]:
+    def _stock_logprobs(self, subject: ModelUnderTest, adapted: bool, probe: Tokens) -> list[float]:
         model = subject.base.load(self.machine.dtype, torch.device("cpu"))
         for name, (down, up) in read_adapter(subject.adapter.folder).items() if subject.adapter and adapted else ():
             matrices = down.to(model.dtype).T, up.to(model.dtype).T

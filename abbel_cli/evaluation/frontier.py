@@ -6,19 +6,20 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from abbel_cli.data.games import GAMES, game_named_by
+from abbel_cli.core.schema import merge, validate
+from abbel_cli.core.settings import EvalSettings, PlaySettings
 from abbel_cli.engines.clients import Clients
-from abbel_cli.engines.endpoint import OPENROUTER, OPENROUTER_URL, provider_of, refuse_secrets
+from abbel_cli.engines.endpoint import OPENROUTER, OPENROUTER_URL, provider_of
 from abbel_cli.envs.base import Environment
-from abbel_cli.envs.games.base import PaprikaEnvironment
-from abbel_cli.envs.opening import example_game
-from abbel_cli.errors import UserError
-from abbel_cli.evaluation.frontier_prompts import frontier_prompts
-from abbel_cli.evaluation.rows import RowJob, Rows
+from abbel_cli.envs.setup import Setup, example_game
+from abbel_cli.evaluation.runner import EvalJob, EvalRunner
 from abbel_cli.evaluation.store import EvalStore, folder_name
-from abbel_cli.progress import Progress
-from abbel_cli.settings.recipe import Recipe, Setup, load_recipe, merge, validate
-from abbel_cli.settings.schema import EvalSettings, PlaySettings
+from abbel_cli.runs.recipe import Recipe, load_recipe
+from abbel_cli.tasks.games.base import PaprikaEnvironment
+from abbel_cli.tasks.games.data import GAMES, game_named_by
+from abbel_cli.util.errors import UserError
+from abbel_cli.util.progress import Progress
+from abbel_cli.util.urls import refuse_secrets
 
 MODES = ("history", "both", "belief")
 DEFAULTS: dict[str, Any] = {
@@ -32,7 +33,7 @@ DEFAULTS: dict[str, Any] = {
 
 
 def load_game(target: str) -> Recipe:
-    """A PAPRIKA file that is named after its game, or any TARGET that `abbel eval` takes."""
+    """Loads a PAPRIKA file that is named after its game, or any TARGET that `abbel eval` takes."""
     file = Path(target).expanduser()
     if file.suffix.lower() != ".json":
         return load_recipe(target.replace("-", "_") if target.replace("-", "_") in GAMES else target)
@@ -57,12 +58,12 @@ class FrontierRequest:
 
     @property
     def folder(self) -> Path:
-        """By default, one that the same command finds again. More games, models or modes join it."""
+        """The output folder; by default one that the same command finds again."""
         words = {"belief_words": self.belief_words} if self.belief_words else {}
         return self.out or Path("evals") / folder_name("frontier", {**self.flags, **words}, self.flags.get("base_url"))
 
     def cells(self) -> Iterator[tuple[Recipe, dict[str, Any]]]:
-        """Each row's recipe and flags."""
+        """Yields each row's recipe and flags."""
         refuse_secrets(self.flags)
         if not self.models:
             raise UserError("Name the models to evaluate, as in --model deepseek/deepseek-chat,google/gemini-2.5-pro.")
@@ -70,13 +71,13 @@ class FrontierRequest:
         names = [recipe.env_class.name for recipe in recipes]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise UserError(f"Two of the games are {twice}, and a folder holds one of each; evaluate them one by one.")
-        modes = dict.fromkeys(validate(PlaySettings, {"mode": mode}).mode for mode in self.modes)
+        modes = {one.mode: one.memory for one in (validate(PlaySettings, {"mode": mode}) for mode in self.modes)}
         of_games = {name for recipe in recipes for name in recipe.env_class.Settings.model_fields}
         for recipe, model, mode in product(recipes, dict.fromkeys(self.models), modes):
             foreign = of_games - recipe.env_class.Settings.model_fields.keys()
             flags = {name: value for name, value in self.flags.items() if name not in foreign}
             defaults = DEFAULTS | _server_defaults(recipe, merge(DEFAULTS, recipe.values, recipe.test, flags))
-            prompts = {"prompts": frontier_prompts(model, mode, self.belief_words)}
+            prompts = {"prompts": frontier_prompts(model, modes[mode].keeps_history, self.belief_words)}
             if self.belief_words:  # The command gives this prompt, so a folder that recorded another refuses it.
                 defaults["prompts"] = {"belief": prompts["prompts"]["belief"]}
             filled = replace(recipe, values=merge(defaults, recipe.values), defaults=prompts)
@@ -84,7 +85,7 @@ class FrontierRequest:
 
 
 def _server_defaults(recipe: Recipe, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Only OpenRouter takes an effort for any model. A simulator shares the agent's server, and only there its key."""
+    """Returns the defaults of a server. A simulator shares the agent's, and only there its key."""
     url = given["base_url"]
     if not url:
         raise UserError("frontier-eval plays through a server; drop --base-url null, or use `abbel eval`.")
@@ -95,28 +96,28 @@ def _server_defaults(recipe: Recipe, given: Mapping[str, Any]) -> dict[str, Any]
     return defaults
 
 
-async def _jobs(request: FrontierRequest, rows: Rows) -> list[RowJob]:
+async def _jobs(request: FrontierRequest, runner: EvalRunner) -> list[EvalJob]:
     jobs = []
     for recipe, flags in request.cells():
-        jobs += await rows.jobs(recipe, flags, request.folder, flags["model"])
-    rows.refuse_idle(jobs, request.flags)
+        jobs += await runner.jobs(recipe, flags, request.folder, flags["model"])
+    runner.refuse_idle(jobs, request.flags)
     if request.belief_words and not any(job.setup.settings.writes_beliefs for job in jobs):
         raise UserError("--belief-words would have no effect, since it needs a mode with beliefs; drop it.")
-    for job in {job.cell.env: job for job in jobs if isinstance(job.env, PaprikaEnvironment)}.values():
+    for job in {job.row_id.env: job for job in jobs if isinstance(job.env, PaprikaEnvironment)}.values():
         if (size := len(job.env.tasks(job.setup.settings.split))) < job.setup.settings.episodes:
-            rows.progress.note(f"{job.cell.env} has only {size} instances, so some are played more than once.")
+            runner.progress.note(f"{job.row_id.env} has only {size} instances, so some are played more than once.")
     return jobs
 
 
 async def frontier_eval(request: FrontierRequest, progress: Progress) -> list[dict[str, Any]]:
-    """Play what the folder still lacks, and return all its rows."""
+    """Plays what the folder still lacks, and returns all its rows."""
     async with Clients(progress) as clients:
-        rows = Rows(clients)
-        await rows.play_served(await _jobs(request, rows))
-        return rows.finish()
+        runner = EvalRunner(clients)
+        await runner.play_served(await _jobs(request, runner))
+        return runner.finish()
 
 
-class _DryRows(Rows):
+class _DryRunner(EvalRunner):
     """Writes nothing, and opens no game's simulator, so it needs no key."""
 
     async def open_environment(self, setup: Setup[EvalSettings]) -> Environment:
@@ -131,10 +132,10 @@ class _DryRows(Rows):
 
 
 async def call_bounds(request: FrontierRequest, progress: Progress) -> list[dict[str, Any]]:
-    """For each row, the most replies that its missing episodes can buy. Failed requests are not billed."""
+    """Returns, for each row, the most replies that its missing episodes can buy. Failed requests are not billed."""
     bounds = []
     async with Clients(progress) as clients:
-        for job in await _jobs(request, _DryRows(clients)):
+        for job in await _jobs(request, _DryRunner(clients)):
             settings, episodes = job.setup.settings, len(job.missing)
             game = await example_game(job.env, settings.split, clients)
             turns, limits = game.max_turns, settings.call_limits(game.max_turns, training=False)
@@ -142,8 +143,35 @@ async def call_bounds(request: FrontierRequest, progress: Progress) -> list[dict
             beliefs = actions + limits.belief_retries if settings.writes_beliefs else 0
             agent = episodes * min(limits.calls, actions + beliefs)
             others = episodes * turns * getattr(job.env, "calls_per_turn", 0)
-            about = {"env": job.cell.env, "model": job.cell.model, "mode": job.cell.mode, **job.cell.variant}
+            about = {"env": job.row_id.env, "model": job.row_id.model, "mode": job.row_id.mode, **job.row_id.variant}
             bounds.append(
                 {**about, "episodes": episodes, "agent_calls": agent, "game_calls": others, "max_calls": agent + others}
             )
     return bounds
+
+
+_ACT = (
+    "Choose your next move from what you have been told. Prefer a move that teaches you the most, except on the "
+    "last step, where only the likeliest winner counts. {action_format}"
+)
+_ACT_AGAIN = "Choose your next move, in the same format."
+_THINK = " Before that, reason briefly inside <think></think>."
+_UPDATE = "Fold this exchange into your belief about the hidden answer. Keep all that later moves will need."
+_ALONE = " The history will be hidden when you choose your next move: you will see this belief instead."
+_BELIEF = "Your current belief:\n<belief>{belief}</belief>"
+
+
+def frontier_prompts(model: str, keeps_history: bool, belief_words: int | None) -> dict[str, str]:
+    """Returns a model's prompts. One that calls itself "instruct" does not reason unless it is asked to."""
+    think = _THINK if "instruct" in model.lower() else ""
+    act = _ACT + think
+    believe = _UPDATE + ("" if keeps_history else _ALONE) + " Write the new belief inside <belief></belief>."
+    believe += f" Use at most {belief_words} words." if belief_words else ""
+    return {
+        "first_action": "{task}\n\n{hint}\n\n" + act,
+        "action": "\n\n".join(["{task}", _BELIEF, "{recent}", "{hint}", act]),
+        "chat_action": "\n\n".join(["{observation}", _BELIEF, "{hint}", _ACT_AGAIN + think]),
+        "belief": "\n\n".join(["{task}", _BELIEF, "{recent}", believe]),
+        "chat_belief": "{observation}\n\n{belief_rules}\n\nUpdate your belief, inside <belief></belief>.",
+        "belief_rules": believe,
+    }

@@ -4,18 +4,18 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from abbel_cli.agent.episode import Observer, Play
+from abbel_cli.agent.episode import EpisodeRunner, Observer
 from abbel_cli.agent.players import Player
-from abbel_cli.agent.records import Episode
+from abbel_cli.core.records import Episode
+from abbel_cli.core.settings import EvalSettings
 from abbel_cli.engines.clients import Clients
-from abbel_cli.envs.opening import example_game, open_environment
-from abbel_cli.errors import AbbelError
-from abbel_cli.evaluation.rows import served_player
-from abbel_cli.progress import Progress
+from abbel_cli.envs.setup import example_game, open_environment
+from abbel_cli.evaluation.runner import served_player
 from abbel_cli.runs.folder import Run
-from abbel_cli.settings.effects import changed_among, idle_settings, refuse_idle
-from abbel_cli.settings.recipe import Recipe
-from abbel_cli.settings.schema import EvalSettings
+from abbel_cli.runs.idle_settings import changed_among, idle_settings, refuse_idle
+from abbel_cli.runs.recipe import Recipe
+from abbel_cli.util.errors import AbbelError
+from abbel_cli.util.progress import Progress
 
 
 async def play_one(
@@ -26,7 +26,7 @@ async def play_one(
     observer: Observer | None = None,
     player: Callable[[EvalSettings], Player] | None = None,
 ) -> Episode:
-    """Test task number `index`, as `abbel eval` would play it. A run as the model stands for its latest checkpoint."""
+    """Plays test task number `index` as `abbel eval` would. A run as the model stands for its latest checkpoint."""
     setup = recipe.for_evaluation(flags)
     setup = recipe.for_evaluation({**flags, **setup.env_class.variants(setup.env_settings)[0]})
     async with Clients(progress) as clients:
@@ -36,7 +36,7 @@ async def play_one(
         given = changed_among(flags, setup.settings, setup.env_settings)
         refuse_idle(given, {**idle_settings(setup.settings, clients.uses_servers), **env.idle_settings()})
         name, who = ("you", player(setup.settings)) if player else await _model_player(setup.settings, clients)
-        play = Play(env, who, setup.settings, setup.settings.split, index, observer=observer)
+        play = EpisodeRunner(env, who, setup.settings, setup.settings.split, index, observer=observer)
         play.episode.model = name
         episode = await play.run()
     if episode.error:
@@ -47,14 +47,14 @@ async def play_one(
 async def _model_player(settings: EvalSettings, clients: Clients) -> tuple[str, Player]:
     if settings.base_url and settings.model:
         return settings.model, await served_player(settings, clients)
-    from abbel_cli.evaluation.stage import Stage
-    from abbel_cli.evaluation.subjects import checkpoint_subject, model_subject
+    from abbel_cli.evaluation.engine_pool import EnginePool
     from abbel_cli.models.defaults import default_model
     from abbel_cli.models.machine import Machine
+    from abbel_cli.runs.models import find_checkpoint, find_model
 
     name = settings.model or default_model(Machine.detect())
     run = Run(Path(name))
-    subject = checkpoint_subject(run, run.checkpoints.latest) if run.exists else model_subject(name, settings.revision)
+    subject = find_checkpoint(run, run.checkpoints.latest) if run.exists else find_model(name, settings.revision)
     clients.progress.note(f"Loading {name}…")
-    stage = clients.enter_context(Stage(clients))
-    return name, (await clients.enter_async_context(stage.players([(subject, settings)])))[0]
+    pool = clients.enter_context(EnginePool(clients))
+    return name, (await clients.enter_async_context(pool.players([(subject, settings)])))[0]

@@ -9,19 +9,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from abbel_cli.agent.episode_files import episode_line, read_episodes
-from abbel_cli.agent.records import Episode
-from abbel_cli.engines.receipts import Receipts
-from abbel_cli.errors import UserError
-from abbel_cli.evaluation.metrics import EpisodeResult, summarize
-from abbel_cli.files import claimed, complete_lines, published, write_text
-from abbel_cli.hashing import same_weights
+from abbel_cli.core.episode_files import episode_line, read_episodes
+from abbel_cli.core.metrics import EpisodeResult, summarize
+from abbel_cli.core.records import Episode
+from abbel_cli.core.settings import EXECUTION
+from abbel_cli.engines.costs import ReplyCache
 from abbel_cli.runs.fingerprint import Fingerprint, refuse_changed_settings
-from abbel_cli.runs.folder import FORMAT, Run, read_manifest, upgraded
-from abbel_cli.seeds import derive_seed
-from abbel_cli.settings.schema import EXECUTION
+from abbel_cli.runs.folder import EVAL_MARKER, FORMAT, Run, upgraded
+from abbel_cli.util.errors import UserError
+from abbel_cli.util.files import atomic_write, complete_lines, lock_folder, read_manifest, write_text
+from abbel_cli.util.hashing import derive_seed, same_weights
 
-EVAL_MARKER = "eval.json"
 FREE_TO_CHANGE = (
     *EXECUTION,
     *("episodes", "concurrency", "base_url", "api_key_env", "max_cost", "prices", "request_timeout"),
@@ -29,7 +27,7 @@ FREE_TO_CHANGE = (
 
 
 @dataclass(frozen=True)
-class Cell:
+class RowId:
     """What one summary row is about."""
 
     env: str
@@ -40,12 +38,12 @@ class Cell:
     variant: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, episode: Episode) -> "Cell":
+    def of(cls, episode: Episode) -> "RowId":
         return cls(episode.env, episode.model, episode.mode, episode.step, episode.run, episode.variant)
 
     @property
     def key(self) -> str:
-        """A run's own name stands for its model, whose path may move with the run."""
+        """The row's key, in which a run's name stands for its model, whose path may move with the run."""
         return json.dumps([self.env, self.run or self.model, self.mode, self.step, self.variant], sort_keys=True)
 
     def label(self, episode: Episode) -> None:
@@ -54,12 +52,12 @@ class Cell:
 
 def read_rows(folder: Path) -> dict[str, Any]:
     """Returns what `eval.json` records of each row, by its cell's key."""
-    cells = read_manifest(folder / EVAL_MARKER)["cells"]
+    cells = read_manifest(folder / EVAL_MARKER, FORMAT)["cells"]
     return {key: upgraded(row, row["settings"].get("weights")) for key, row in cells.items()}
 
 
 def folder_name(stem: str, flags: Mapping[str, Any], *also: str | None) -> str:
-    """A name that the same settings always lead to, and others do not. `also` tells folders apart unseen."""
+    """Returns a name that the same settings always lead to, and others do not. `also` tells folders apart unseen."""
     parts = [stem, *(f"{name}={value}" for name, value in sorted(flags.items()) if name not in FREE_TO_CHANGE)]
     plain = re.sub(r"[^\w.=,-]+", "_", name := "-".join(parts))[:60]
     return plain if plain == name and not any(also) else f"{plain}-{derive_seed(name, *map(str, also)) % 16**6:06x}"
@@ -78,8 +76,8 @@ class EvalStore:
         self._manifest = read_rows(folder) if (folder / EVAL_MARKER).exists() else {}
         self._renamed: dict[str, str] = {}
         """Today's names of the runs and models whose episodes are stored under earlier ones."""
-        self.receipts = Receipts(folder / "replies.jsonl")
-        self._cells: dict[str, Cell] = {}
+        self.reply_cache = ReplyCache(folder / "replies.jsonl")
+        self._row_ids: dict[str, RowId] = {}
         self._results: dict[str, dict[int, EpisodeResult]] = defaultdict(dict)
         for episode in read_episodes(folder / "episodes.jsonl"):
             self._count(episode)
@@ -87,20 +85,20 @@ class EvalStore:
     @classmethod
     @contextmanager
     def open(cls, folder: Path) -> Iterator["EvalStore"]:
-        """Hold the folder for writing."""
-        with claimed(folder, EVAL_MARKER):
+        """Holds the folder for writing."""
+        with lock_folder(folder, EVAL_MARKER):
             store = cls(folder)
             try:
                 yield store
             finally:
-                store.receipts.close()
+                store.reply_cache.close()
                 if hasattr(store, "_log"):
                     store._log.close()
                     store.write_summary()
 
-    def stored_as(self, cell: Cell, weights: str | None, run: Run | None) -> Cell:
+    def stored_as(self, row_id: RowId, weights: str | None, run: Run | None) -> RowId:
         """Returns the cell under the name that this folder knows its run or model by, which may since have changed."""
-        name = cell.run or cell.model
+        name = row_id.run or row_id.model
         rows = {
             json.loads(key)[1]: row
             for key, row in self._manifest.items()
@@ -115,15 +113,15 @@ class EvalStore:
             found = [stored for stored, old in recorded.items() if old and weights and same_weights(old, weights)]
             found = [stored for stored in found if not Path(stored).exists() and Path(stored).is_absolute()]
         if not found or name in found:
-            return cell
+            return row_id
         self._renamed[found[0]] = name
-        return replace(cell, run=found[0]) if run else replace(cell, model=found[0])
+        return replace(row_id, run=found[0]) if run else replace(row_id, model=found[0])
 
-    def recorded_settings(self, cell: Cell) -> dict[str, Any]:
+    def recorded_settings(self, row_id: RowId) -> dict[str, Any]:
         """Returns the row's settings. A new row gets those of another in its environment, but for the prompts."""
-        if self._scored(cell.key):
-            return self._manifest[cell.key]["settings"]
-        other: dict[str, Any] = next((self._manifest[key]["settings"] for key in self._neighbours(cell)), {})
+        if self._scored(row_id.key):
+            return self._manifest[row_id.key]["settings"]
+        other: dict[str, Any] = next((self._manifest[key]["settings"] for key in self._neighbours(row_id)), {})
         return {name: value for name, value in other.items() if name != "prompts"}
 
     def _scored(self, key: str) -> set[int]:
@@ -132,15 +130,15 @@ class EvalStore:
         has_scores = any(one.end not in ("error", "fault") for one in results.values())
         return {index for index, one in results.items() if one.figures and has_scores}
 
-    def _neighbours(self, cell: Cell) -> list[str]:
-        return [key for key, other in self._cells.items() if other.env == cell.env and self._scored(key)]
+    def _neighbours(self, row_id: RowId) -> list[str]:
+        return [key for key, other in self._row_ids.items() if other.env == row_id.env and self._scored(key)]
 
     def missing(
-        self, cell: Cell, settings: Mapping[str, Any], fingerprint: Fingerprint, free: Sequence[str] = ()
+        self, row_id: RowId, settings: Mapping[str, Any], fingerprint: Fingerprint, free: Sequence[str] = ()
     ) -> list[int]:
         """Returns the task indices that a row still needs, those that an outage ended included. Writes nothing."""
-        if scored := self._scored(cell.key):
-            before = self._manifest[cell.key]
+        if scored := self._scored(row_id.key):
+            before = self._manifest[row_id.key]
             refuse_changed_settings(self.folder, before["settings"], settings, [*FREE_TO_CHANGE, *free], fingerprint)
             Fingerprint(**before["fingerprint"]).refuse_other(self.folder, fingerprint, settings)
         if max(scored, default=0) >= settings["episodes"]:
@@ -148,22 +146,25 @@ class EvalStore:
                 f"{self.folder} already holds {max(scored) + 1} episodes; raise --episodes, or pass a new --out."
             )
         missing = [index for index in range(settings["episodes"]) if index not in scored]
-        for key in self._neighbours(cell) if missing else ():  # Rows of one table are there to be compared.
+        for key in self._neighbours(row_id) if missing else ():  # Rows of one table are there to be compared.
             other = Fingerprint(**self._manifest[key]["fingerprint"])
-            other.refuse_other_scoring(self.folder, fingerprint, cell.env)
-            Fingerprint(code=other.code, complete=False).refuse_other(self.folder, fingerprint, settings)
+            other.refuse_other_scoring(self.folder, fingerprint, row_id.env)
+            if file := other.edited_code(fingerprint):
+                raise UserError(f"The code in {file} has changed since {self.folder} began; pass a new --out.")
         return missing
 
-    def begin(self, cell: Cell, record: Mapping[str, Any]) -> None:
+    def begin(self, row_id: RowId, record: Mapping[str, Any]) -> None:
         """Records what a row is played with, before its first episode."""
-        self._cells[cell.key], self._manifest[cell.key] = cell, record
+        self._row_ids[row_id.key], self._manifest[row_id.key] = row_id, record
         write_text(self.folder / EVAL_MARKER, json.dumps({"format": FORMAT, "cells": self._manifest}, indent=2))
-        file, results = self.folder / "episodes.jsonl", self._results[cell.key]
-        if (retried := results.keys() - self._scored(cell.key)) or not hasattr(self, "_log"):
+        file, results = self.folder / "episodes.jsonl", self._results[row_id.key]
+        if (retried := results.keys() - self._scored(row_id.key)) or not hasattr(self, "_log"):
             # Drop a line that a kill cut short, and the episodes that are about to be played again.
-            with published(file) as draft, draft.open("wb") as kept:
-                kept.writelines(line for line in complete_lines(file) if not (retried and _is_of(line, cell, retried)))
-            self._results[cell.key] = {index: one for index, one in results.items() if index not in retried}
+            with atomic_write(file) as draft, draft.open("wb") as kept:
+                kept.writelines(
+                    line for line in complete_lines(file) if not (retried and _is_of(line, row_id, retried))
+                )
+            self._results[row_id.key] = {index: one for index, one in results.items() if index not in retried}
             if hasattr(self, "_log"):
                 self._log.close()
             self._log = file.open("ab")
@@ -174,21 +175,26 @@ class EvalStore:
         self._count(episode)
 
     def _count(self, episode: Episode) -> None:
-        cell = Cell.of(episode)
-        self._cells.setdefault(cell.key, cell)
-        self._results[cell.key][episode.index] = EpisodeResult.of(episode)
+        row_id = RowId.of(episode)
+        self._row_ids.setdefault(row_id.key, row_id)
+        self._results[row_id.key][episode.index] = EpisodeResult.of(episode)
 
-    def row(self, cell: Cell) -> dict[str, Any]:
-        model, run = (self._renamed.get(name or "", name) for name in (cell.model, cell.run))
-        about = {"env": cell.env, "model": model, "run": run, "step": cell.step, "mode": cell.mode}
-        figures = (one for _, one in sorted(self._results[cell.key].items()))
-        return {**about, **cell.variant, **summarize(figures), **self._manifest.get(cell.key, {}).get("baselines", {})}
+    def row(self, row_id: RowId) -> dict[str, Any]:
+        model, run = (self._renamed.get(name or "", name) for name in (row_id.model, row_id.run))
+        about = {"env": row_id.env, "model": model, "run": run, "step": row_id.step, "mode": row_id.mode}
+        figures = (one for _, one in sorted(self._results[row_id.key].items()))
+        return {
+            **about,
+            **row_id.variant,
+            **summarize(figures),
+            **self._manifest.get(row_id.key, {}).get("baselines", {}),
+        }
 
     def rows(self) -> list[dict[str, Any]]:
-        cells = [cell for key, cell in self._cells.items() if self._results[key]]
+        cells = [row_id for key, row_id in self._row_ids.items() if self._results[key]]
         order = {key: place for place, key in enumerate(self._manifest)}
-        cells.sort(key=lambda cell: (cell.run or "", cell.step or 0, order.get(cell.key, 0)))
-        return [self.row(cell) for cell in cells]
+        cells.sort(key=lambda row_id: (row_id.run or "", row_id.step or 0, order.get(row_id.key, 0)))
+        return [self.row(row_id) for row_id in cells]
 
     def failures(self) -> list[str]:
         """Returns the description of each episode's outage or fault."""
@@ -198,6 +204,6 @@ class EvalStore:
         write_text(self.folder / "summary.json", json.dumps(self.rows(), indent=2))
 
 
-def _is_of(line: bytes, cell: Cell, indices: Collection[int]) -> bool:
+def _is_of(line: bytes, row_id: RowId, indices: Collection[int]) -> bool:
     episode = Episode.model_validate_json(line)
-    return episode.index in indices and Cell.of(episode).key == cell.key
+    return episode.index in indices and RowId.of(episode).key == row_id.key

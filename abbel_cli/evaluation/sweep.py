@@ -3,25 +3,26 @@
 import asyncio
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from abbel_cli.core.settings import PlaySettings
+from abbel_cli.distributed.ranks import RankGroup
 from abbel_cli.engines.clients import Clients
-from abbel_cli.errors import UserError
-from abbel_cli.evaluation.rows import RowJob, Rows
+from abbel_cli.evaluation.runner import EvalJob, EvalRunner
 from abbel_cli.evaluation.store import folder_name
-from abbel_cli.files import unused
-from abbel_cli.progress import Progress
-from abbel_cli.ranks.world import WORLD
 from abbel_cli.runs.folder import Run
-from abbel_cli.settings.paths import relocated
-from abbel_cli.settings.recipe import Recipe, load_recipe
+from abbel_cli.runs.paths import relocated
+from abbel_cli.runs.recipe import Recipe, load_recipe
+from abbel_cli.util.errors import UserError
+from abbel_cli.util.files import unused
+from abbel_cli.util.progress import Progress
 
 if TYPE_CHECKING:
-    from abbel_cli.evaluation.stage import Stage
-    from abbel_cli.evaluation.subjects import Subject
+    from abbel_cli.evaluation.engine_pool import EnginePool
+    from abbel_cli.runs.models import ModelUnderTest
 
 WATCH_EVERY_S = 2.0
 
@@ -38,7 +39,7 @@ class EvalRequest:
     trust_code: bool = False
 
     def recipe_for(self, run: Run | None) -> Recipe:
-        """A run supplies its own environment and settings. A TARGET that names another task replaces them."""
+        """Returns a run's own environment and settings, unless a TARGET names another task."""
         named = load_recipe(self.target, self.trust_code) if self.target else None
         if run is None:
             if named is None:
@@ -53,7 +54,10 @@ class EvalRequest:
             return named
         if _class_name(trained["env"]) in (_class_name(named.target), named.env_class.name):
             return run.recipe(self.trust_code, named.target)
-        return named.overridden({"mode": trained["mode"]})
+        untrusted = frozenset(["mode"] if ":" in trained["mode"] and not self.trust_code else [])
+        recipe = replace(named, values={"mode": run.settings()["mode"]}, untrusted=untrusted)
+        of_mode = recipe.schema(PlaySettings).model_fields.keys() - PlaySettings.model_fields.keys()
+        return replace(recipe, values={**recipe.values, **{name: trained[name] for name in of_mode & trained.keys()}})
 
 
 def _class_name(target: str) -> str:
@@ -68,23 +72,23 @@ class EvalResult:
     """What could not be evaluated. It does not stop the rest."""
 
 
-async def evaluate(request: EvalRequest, progress: Progress) -> EvalResult:
+async def evaluate(request: EvalRequest, progress: Progress, ranks: RankGroup | None = None) -> EvalResult:
     if request.ckpts and {"model", "base_url"} & request.flags.keys():
         raise UserError("--ckpts already says which models to evaluate; drop --model and --base-url.")
     if not request.ckpts and (request.steps or request.watch):
         raise UserError("--steps and --watch are about a run's checkpoints; add --ckpts RUN.")
-    async with Clients(progress) as clients:
+    async with Clients(progress, ranks) as clients:
         sweep = _Sweep(request, clients)
         await (sweep.checkpoints() if request.ckpts else sweep.one_model())
-        return EvalResult(sweep.rows.finish(), list(sweep.rows.stores), list(sweep.problems))
+        return EvalResult(sweep.runner.finish(), list(sweep.runner.stores), list(sweep.problems))
 
 
 class _Sweep:
     def __init__(self, request: EvalRequest, clients: Clients) -> None:
         self.request, self.clients, self.progress = request, clients, clients.progress
-        self.rows = Rows(clients)
+        self.runner, self.ranks = EvalRunner(clients), clients.ranks
         self.problems: dict[str, None] = {}
-        self._stage: Stage | None = None
+        self._pool: EnginePool | None = None
         self._pruned: set[Path] = set()
 
     async def one_model(self, model: str | None = None) -> None:
@@ -97,18 +101,18 @@ class _Sweep:
         if settings.base_url and settings.model:
             # Replies may cost money, so the same command finds its folder again.
             out = self.request.out or Path("evals") / folder_name(recipe.name, self.request.flags, settings.base_url)
-            jobs = await self.rows.jobs(recipe, flags, out, settings.model)
-            self.rows.refuse_idle(jobs, self.request.flags)
-            return await self.rows.play_served(jobs)
+            jobs = await self.runner.jobs(recipe, flags, out, settings.model)
+            self.runner.refuse_idle(jobs, self.request.flags)
+            return await self.runner.play_served(jobs)
         out = self.request.out or unused(Path("evals") / recipe.name)
-        from abbel_cli.evaluation.subjects import model_subject
         from abbel_cli.models.defaults import default_model
         from abbel_cli.models.machine import Machine
+        from abbel_cli.runs.models import find_model
 
-        subject = model_subject(settings.model or default_model(Machine.detect()), settings.revision)
+        subject = find_model(settings.model or default_model(Machine.detect()), settings.revision)
         if not settings.model:
             self.progress.note(f"Chosen for this machine: model {subject.name}.")
-        jobs = await self.rows.jobs(recipe, {**flags, "model": subject.name}, out, subject.name, subject)
+        jobs = await self.runner.jobs(recipe, {**flags, "model": subject.name}, out, subject.name, subject)
         self._refuse_changed_inputs(run, jobs)
         await self._play([(subject, job) for job in jobs])
 
@@ -125,11 +129,11 @@ class _Sweep:
                 runs.setdefault(path.resolve(), set()).update(self.request.steps or [None])
             else:
                 self.problems[f"{path} is not a run folder or a checkpoint; name the --out of an `abbel train`."] = None
-        if len({path.name for path in runs}) < len(runs) and (self.request.out or WORLD.size > 1):
+        if len({path.name for path in runs}) < len(runs) and (self.request.out or self.ranks.size > 1):
             raise UserError("Two of the runs have the same folder name; rename one, or evaluate them apart.")
         seen: set[tuple[Path, int]] = set()
         while True:
-            training = self.request.watch and WORLD.on_leader(lambda: any(Run(path).is_training for path in runs))
+            training = self.request.watch and self.ranks.on_leader(lambda: any(Run(path).is_training for path in runs))
             work = [
                 pair for path, steps in runs.items() for pair in await self._new_work(Run(path), steps, seen, training)
             ]
@@ -141,18 +145,19 @@ class _Sweep:
 
     async def _new_work(
         self, run: Run, chosen: set[int | None], seen: set[tuple[Path, int]], training: bool
-    ) -> list[tuple["Subject", RowJob]]:
-        from abbel_cli.evaluation.subjects import checkpoint_subject
+    ) -> list[tuple["ModelUnderTest", EvalJob]]:
+        from abbel_cli.runs.models import find_checkpoint
 
-        recipe, work, saved = self.request.recipe_for(run), [], WORLD.on_leader(run.checkpoints.steps)
-        out = self.request.out or run.path / "eval" / _folder_name(self.request)
+        recipe, work, saved = self.request.recipe_for(run), [], self.ranks.on_leader(run.checkpoints.steps)
+        stem = f"test-{Path(self.request.target).stem}" if self.request.target else "test"
+        out = self.request.out or run.path / "eval" / folder_name(stem, self.request.flags)
         for step in sorted({step for step in chosen if step is not None} | ({0, *saved} if None in chosen else set())):
             coming = training and step not in saved and (step or run.info()["settings"]["warm_start_steps"])
             if (run.path, step) in seen or coming:
                 continue
             seen.add((run.path, step))
             try:
-                subject = checkpoint_subject(run, step)
+                subject = find_checkpoint(run, step)
                 subject.fingerprint()
             except (UserError, FileNotFoundError) as problem:
                 if not (step in saved and self._was_pruned(run.checkpoints.path(step))):
@@ -160,13 +165,13 @@ class _Sweep:
                 continue
             jobs = []
             with self._unless_pruned([subject]):
-                jobs = await self.rows.jobs(recipe, self.request.flags, out, subject.name, subject, run)
+                jobs = await self.runner.jobs(recipe, self.request.flags, out, subject.name, subject, run)
             self._refuse_changed_inputs(run, jobs)
             work += [(subject, job) for job in jobs]
         return work
 
-    def _refuse_changed_inputs(self, run: Run | None, jobs: Sequence[RowJob]) -> None:
-        """Changed data could put training tasks into a run's test. Changed code has to be named as the TARGET."""
+    def _refuse_changed_inputs(self, run: Run | None, jobs: Sequence[EvalJob]) -> None:
+        """Refuses changed data, which could put training tasks into the test, and unnamed changes of code."""
         if run is None or not jobs:
             return
         trained, now = run.fingerprint(), jobs[0].fingerprint
@@ -176,11 +181,9 @@ class _Sweep:
                     f"The data in {moved} has changed since {run.path} was trained on it; "
                     "restore it, or name other data under another path."
                 )
-        known = {Path(file).name: digest for file, digest in trained.code.items()}
-        edited = [f for f, h in now.code.items() if Path(f).name in known and h not in trained.code.values()]
-        if edited and not self.request.target:
+        if (edited := trained.edited_code(now)) and not self.request.target:
             raise UserError(
-                f"The code in {edited[0]} has changed since {run.path} was trained; "
+                f"The code in {edited} has changed since {run.path} was trained; "
                 f"restore it from {run.path / 'code'}, or name {jobs[0].setup.target} as the TARGET to test with it."
             )
 
@@ -191,41 +194,36 @@ class _Sweep:
         return gone
 
     @contextmanager
-    def _unless_pruned(self, subjects: Sequence["Subject"]) -> Iterator[None]:
-        """A run that is still training may remove a checkpoint at any moment."""
+    def _unless_pruned(self, subjects: Sequence["ModelUnderTest"]) -> Iterator[None]:
+        """Survives the removal of a checkpoint, which a run that is still training may do at any moment."""
         try:
             yield
         except Exception:
             if not any(self._was_pruned(subject.folder) for subject in subjects):
                 raise
 
-    async def _play(self, work: list[tuple["Subject", RowJob]]) -> None:
-        from abbel_cli.evaluation.stage import Stage
+    async def _play(self, work: list[tuple["ModelUnderTest", EvalJob]]) -> None:
+        from abbel_cli.evaluation.engine_pool import EnginePool
 
-        if self._stage is None:
-            self.rows.refuse_idle([job for _, job in work], self.request.flags)
+        if self._pool is None:
+            self.runner.refuse_idle([job for _, job in work], self.request.flags)
         if not (work := [(subject, job) for subject, job in work if job.missing]):
             return
-        if self._stage is None:
-            runs = self.rows.runs.values()
+        if self._pool is None:
+            runs = self.runner.runs.values()
             rank = max([s.lora_rank for s, _ in work] + [run.info()["settings"]["lora_rank"] for run in runs])
-            self._stage = self.clients.enter_context(
-                Stage(self.clients, rank, max(j.setup.settings.context for _, j in work))
+            self._pool = self.clients.enter_context(
+                EnginePool(self.clients, rank, max(j.setup.settings.context for _, j in work))
             )
         self.progress.begin("Evaluating", sum(len(job.missing) for _, job in work))
-        size = Stage.at_once(work[0][1].setup.settings)
+        size = EnginePool.at_once(work[0][1].setup.settings)
         for _, group in groupby(work, key=lambda pair: (pair[0].base, pair[1].setup.settings.precision)):
             pairs = list(group)
             for start in range(0, len(pairs), size):
                 batch = pairs[start : start + size]
                 while batch := [pair for pair in batch if pair[1].missing and not self._was_pruned(pair[0].folder)]:
                     with self._unless_pruned([subject for subject, _ in batch]):
-                        async with self._stage.players(
+                        async with self._pool.players(
                             [(subject, job.setup.settings) for subject, job in batch]
                         ) as players:
-                            await self.rows.play([(job, player) for (_, job), player in zip(batch, players)])
-
-
-def _folder_name(request: EvalRequest) -> str:
-    """`test` for a run's own test; otherwise a name that the same overrides always lead to."""
-    return folder_name(f"test-{Path(request.target).stem}" if request.target else "test", request.flags)
+                            await self.runner.play([(job, player) for (_, job), player in zip(batch, players)])

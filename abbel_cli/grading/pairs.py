@@ -4,28 +4,28 @@ import asyncio
 import math
 from functools import partial
 
-from abbel_cli.agent.batch import cancel, gather
-from abbel_cli.agent.episode import Observer, Play, WrittenBelief
-from abbel_cli.agent.memory import Bottleneck, user
-from abbel_cli.agent.records import Call, Pair
+from abbel_cli.agent.episode import EpisodeRunner, Observer, WrittenBelief
+from abbel_cli.agent.memory import user
+from abbel_cli.agent.modes import BeliefOnly
+from abbel_cli.core.records import Call, Pair
+from abbel_cli.core.settings import TrainSettings
 from abbel_cli.engines.local import LocalEngine
-from abbel_cli.envs.base import Action
-from abbel_cli.errors import AbbelError, PromptTooLong, ServiceError
-from abbel_cli.grading.case import BeliefCase, Grader
-from abbel_cli.settings.schema import TrainSettings
-from abbel_cli.tracebacks import BrokenRule, describe_failure
+from abbel_cli.grading.base import BeliefCase, BeliefGrader
+from abbel_cli.util.concurrency import cancel, gather
+from abbel_cli.util.errors import AbbelError, PromptTooLong, ServiceError
+from abbel_cli.util.tracebacks import BrokenRule, describe_failure
 
 
 class PairGrading(Observer):
     """Serves one episode, and fills in its `pairs`."""
 
-    def __init__(self, grader: Grader, engine: LocalEngine, settings: TrainSettings) -> None:
+    def __init__(self, grader: BeliefGrader, engine: LocalEngine, settings: TrainSettings) -> None:
         self.grader, self.engine, self.settings = grader, engine, settings
         self._first_grades: list[asyncio.Task[float | None]] = []
         self._pairs: list[asyncio.Task[None]] = []
 
-    def on_belief(self, play: Play, written: WrittenBelief) -> None:
-        if self.settings.grader == "reconstruction" and not written.after_valid_action:
+    def on_belief(self, play: EpisodeRunner, written: WrittenBelief) -> None:
+        if self.grader.needs_valid_action and not written.after_valid_action:
             return
         wanted = asyncio.ensure_future(self._still_wanted(list(self._first_grades)))
         first = asyncio.create_task(self._first_grade(play, written, wanted))
@@ -39,15 +39,21 @@ class PairGrading(Observer):
         await cancel([*self._pairs, *self._first_grades])
 
     async def _still_wanted(self, earlier: list[asyncio.Task[float | None]]) -> bool:
-        """The drop rule is settled first, so that a belief that it would discard is never sampled."""
-        cutoff = self.settings.pair_cutoff
+        """Returns whether no earlier grade fell under the cutoff, so that no pair is sampled in vain."""
+        cutoff = self.grader.cutoff if self.settings.grade_cutoff is None else self.settings.grade_cutoff
         return cutoff is None or all(grade is None or grade >= cutoff for grade in await asyncio.gather(*earlier))
 
-    async def _first_grade(self, play: Play, written: WrittenBelief, wanted: asyncio.Future[bool]) -> float | None:
+    async def _first_grade(
+        self, play: EpisodeRunner, written: WrittenBelief, wanted: asyncio.Future[bool]
+    ) -> float | None:
         return await self._grade(play, written, written.belief) if await wanted else None
 
     async def _pair(
-        self, play: Play, written: WrittenBelief, wanted: asyncio.Future[bool], first_grade: asyncio.Task[float | None]
+        self,
+        play: EpisodeRunner,
+        written: WrittenBelief,
+        wanted: asyncio.Future[bool],
+        first_grade: asyncio.Task[float | None],
     ) -> None:
         if not await wanted:
             return
@@ -61,7 +67,7 @@ class PairGrading(Observer):
             first = second = await first_grade
         else:
             second, first = await self._grade(play, written, belief), await first_grade
-        lengths = (self.engine.ruler.count(written.belief, own), self.engine.ruler.count(belief or "", call))
+        lengths = (self.engine.counter.count(written.belief, own), self.engine.counter.count(belief or "", call))
         pairs = play.episode.pairs
         pairs.append(
             Pair(
@@ -75,7 +81,7 @@ class PairGrading(Observer):
         )
         pairs.sort(key=lambda pair: pair.turn)
 
-    async def _grade(self, play: Play, written: WrittenBelief, belief: str) -> float | None:
+    async def _grade(self, play: EpisodeRunner, written: WrittenBelief, belief: str) -> float | None:
         async def generate(prompt: str) -> str:
             return (await _side_call(play, written, [user(prompt)])).reply
 
@@ -110,14 +116,14 @@ class PairGrading(Observer):
         return float(min(max(grade, -math.inf if floor is None else floor), math.inf if ceiling is None else ceiling))
 
 
-async def _side_call(play: Play, written: WrittenBelief, messages: list[dict[str, str]]) -> Call:
-    """Both beliefs of a pair get the same random stream, so that luck does not separate them."""
+async def _side_call(play: EpisodeRunner, written: WrittenBelief, messages: list[dict[str, str]]) -> Call:
+    """Calls the policy on a random stream that both beliefs of a pair share, so that luck does not separate them."""
     return await play.ask("action", messages, written.turn, written.call, "grading")
 
 
-async def _answer(play: Play, written: WrittenBelief, belief: str) -> float:
-    memory = Bottleneck(play.memory.brief, play.settings)
+async def _answer(play: EpisodeRunner, written: WrittenBelief, belief: str) -> float:
+    memory = BeliefOnly(play.memory.task_prompt, play.settings)
     memory.belief = belief
     call = await _side_call(play, written, memory.action_messages(play.game.answer_hint()))
     found = play.settings.prompts.read(call, play.game.grammar)
-    return await play.game.score_answer(Action(*found)) if found else 0.0
+    return await play.game.score_answer(found) if found else 0.0

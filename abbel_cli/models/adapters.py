@@ -1,14 +1,16 @@
-"""Reading PEFT LoRA adapters."""
+"""Reads PEFT LoRA adapters, and writes plain models that stock transformers and vLLM load."""
 
 import json
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import load_file
 from torch import Tensor
+from transformers import GenerationConfig, PreTrainedModel
 
-from abbel_cli.errors import UserError
-from abbel_cli.models.source import ADAPTER_CONFIG
+from abbel_cli.models.source import ADAPTER_CONFIG, ModelSource
+from abbel_cli.util.errors import UserError
 
 _NOT_PLAIN = ("use_dora", "lora_bias", "modules_to_save", "rank_pattern", "alpha_pattern", "trainable_token_indices")
 
@@ -24,16 +26,28 @@ def adapter_config(folder: Path) -> dict[str, Any]:
 
 
 def read_adapter(folder: Path) -> dict[str, tuple[Tensor, Tensor]]:
-    """Each adapted module's A and B, with B scaled so that the module adds x @ A.T @ B.T."""
+    """Returns each adapted module's A and B, with B scaled so that the module adds x @ A.T @ B.T."""
     config, tensors = adapter_config(folder), load_file(folder / "adapter_model.safetensors")
     scale = config["lora_alpha"] / config["r"] ** (0.5 if config.get("use_rslora") else 1)
     modules = [name.removesuffix(".lora_A.weight") for name in tensors if name.endswith(".lora_A.weight")]
     if len(tensors) != 2 * len(modules):
         raise UserError(f"{folder} adapts more than linear layers; merge it into its base model first.")
-    return {
-        module.removeprefix("base_model.model."): (
-            tensors[f"{module}.lora_A.weight"],
-            tensors[f"{module}.lora_B.weight"] * scale,
-        )
-        for module in modules
-    }
+    pairs = {name: (tensors[f"{name}.lora_A.weight"], tensors[f"{name}.lora_B.weight"] * scale) for name in modules}
+    return {name.removeprefix("base_model.model."): pair for name, pair in pairs.items()}
+
+
+def save_model(model: PreTrainedModel, folder: Path, state: dict[str, Tensor] | None = None) -> None:
+    """Saves a model with only the special tokens of its generation config: it was trained without the rest."""
+    old = model.generation_config
+    ids = {name: getattr(old, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    model.generation_config = GenerationConfig(**ids)
+    model.save_pretrained(folder, state_dict=state)
+
+
+def save_merged(base: ModelSource, adapter: Path | None, folder: Path, dtype: torch.dtype) -> None:
+    """Saves the base with the adapter merged in. Each sum is taken in fp32, and rounded once."""
+    model = base.load(dtype, torch.device("cpu")).requires_grad_(False)
+    for name, (down, up) in read_adapter(adapter).items() if adapter else ():
+        weight = model.get_submodule(name).weight
+        weight.copy_(weight.float().addmm(up.float(), down.float()))
+    save_model(model, folder)

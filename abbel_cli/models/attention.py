@@ -11,12 +11,12 @@ _LONGEST_FOR_MATMUL = 2048
 
 class Layout(Protocol):
     def attend(self, layer: nn.Module, query_HND: Tensor, key_KND: Tensor, value_KND: Tensor, scale: float) -> Tensor:
-        """N tokens, H query heads, K key heads of width D. Returns [N, H, D]."""
+        """Attends with N tokens, H query heads and K key heads of width D. Returns [N, H, D]."""
         ...
 
 
 def suits_matmul(layer: nn.Module, query: Tensor) -> bool:
-    """On a CPU, two matrix products beat the fused kernel several times over, but round scores to their dtype.
+    """Returns whether two matrix products, which beat the fused kernel on a CPU, can hold the scores in their dtype.
 
     Biased keys make scores too large for bf16 to hold, so those keep the fused kernel.
     """
@@ -26,7 +26,7 @@ def suits_matmul(layer: nn.Module, query: Tensor) -> bool:
 def masked_attention(
     layer: nn.Module, query_BHQD: Tensor, key_BKLD: Tensor, value_BKLD: Tensor, bias_BQL: Tensor, scale: float
 ) -> Tensor:
-    """Grouped-query attention under an additive mask. Returns [B, H, Q, D]."""
+    """Computes grouped-query attention under an additive mask. Returns [B, H, Q, D]."""
     batch, key_heads, length, width = key_BKLD.shape
     if length > _LONGEST_FOR_MATMUL or not suits_matmul(layer, query_BHQD):
         bias = bias_BQL[:, None]

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abbel_cli.errors import first_line
+from abbel_cli.util.errors import first_line
+from abbel_cli.util.process import set_for_call
 
 # Without the emulation, the reference pass and the training pass would round apart, and show a KL that is not there.
 _OPTIONS = {"emulate_precision_casts": True, "size_asserts": False, "pattern_matcher": False}
@@ -16,10 +17,7 @@ _MOST_GRAPHS = 256
 
 @cache
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Between calls, a tensor argument may change its first dimension, and one of indices any dimension."""
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_GRAPHS)
-    # The backward pass then redoes the element-wise work before a matrix product, in place of keeping its result.
-    torch._functorch.config.ban_recompute_materialized_backward = False
+    """Compiles a function. Its tensor arguments may vary in their first dimension, and those of indices in any."""
     graph = torch.compile(function, fullgraph=True, options=_OPTIONS)  # type: ignore[arg-type]
 
     def run(*args: Any) -> Any:
@@ -32,11 +30,14 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def compiling_fault(results: Callable[[bool], list[Tensor]]) -> str | None:
-    """Why compiled code cannot be used here, or None if `results(True)` is seen to match `results(False)`.
+def compile_failure(results: Callable[[bool], list[Tensor]]) -> str | None:
+    """Returns why compiled code cannot be used here, or None if `results(True)` matches `results(False)`.
 
     Call it before any real work. The compiler tunes to the first sizes that it sees, which must not vary by run.
     """
+    set_for_call(torch._dynamo.config, "recompile_limit", max(torch._dynamo.config.recompile_limit, _MOST_GRAPHS))
+    # The backward pass then redoes the element-wise work before a matrix product, in place of keeping its result.
+    set_for_call(torch._functorch.config, "ban_recompute_materialized_backward", False)
     expected = results(False)
     try:
         found = results(True)
@@ -46,5 +47,5 @@ def compiling_fault(results: Callable[[bool], list[Tensor]]) -> str | None:
 
 
 def agree(found: list[Tensor], expected: list[Tensor]) -> bool:
-    """Within the rounding of bf16."""
+    """Returns whether the results agree within the rounding of bf16."""
     return all((got.float() - want.float()).norm() <= 0.03 * want.float().norm() for got, want in zip(found, expected))

@@ -27,7 +27,7 @@ SHAPES = {
 
 
 def default_model(machine: Machine) -> str:
-    """The paper's model where it can be trained at all, and otherwise the largest that can."""
+    """Returns the paper's model where it can be trained at all, and otherwise the largest that can."""
     memory = machine.memory / GIB * 2 / machine.dtype.itemsize if machine.has_gpu else 0
     return next((name for least, name in _BY_GPU_MEMORY if memory >= least), SMALL_MODEL)
 

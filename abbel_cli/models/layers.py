@@ -58,7 +58,7 @@ def _mlp(mlp: Any, normed_NC: Tensor) -> Tensor:
 
 
 def _forward(layer: Any, hidden_NC: Tensor, rotation: Rotation, layout: Layout, compile: bool) -> Tensor:
-    """The work on either side of attention treats each token alone, so one graph serves any layout."""
+    """Runs a layer. The work on either side of attention treats each token alone, so one graph serves any layout."""
     halves: list[Any] = [before_attention, after_attention]
     before, after = map(compiled, halves) if compile else halves
     query, key, value = (x.transpose(0, 1) for x in before(layer, hidden_NC, *rotation))
@@ -82,7 +82,7 @@ def embed(model: PreTrainedModel, ids_N: Tensor, positions_N: Tensor) -> tuple[T
 def hidden_states(
     model: PreTrainedModel, ids_N: Tensor, positions_N: Tensor, layout: Layout, compile: bool = False
 ) -> Tensor:
-    """The last layer's states, [N, C]."""
+    """Returns the last layer's states, [N, C]."""
     hidden_NC, rotation = embed(model, ids_N, positions_N)
     for layer in model.model.layers:
         hidden_NC = layer(hidden_NC, rotation, layout, compile)

@@ -16,14 +16,13 @@ from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-from abbel_cli.errors import UserError, first_line
-from abbel_cli.hashing import weights_hash
+from abbel_cli.util.errors import UserError, first_line
+from abbel_cli.util.hashing import weights_hash
+from abbel_cli.util.process import undo_after_call
 
 ADAPTER_CONFIG = "adapter_config.json"
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 _NOT_ARCHITECTURE = ("_name_or_path", "dtype", "transformers_version", "use_cache")
-
-transformers.logging.disable_progress_bar()
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,10 @@ class ModelSource:
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> "ModelSource":
-        """Locate a model without fetching its weights, so that a mistake is named before a long download."""
+        """Locates a model without fetching its weights, so that a mistake is named before a long download."""
+        if transformers.logging.is_progress_bar_enabled():
+            transformers.logging.disable_progress_bar()
+            undo_after_call(transformers.logging.enable_progress_bar)
         folder = Path(name).expanduser()
         if folder.is_dir():
             return cls(str(folder.resolve()), folder.resolve())
@@ -68,7 +70,7 @@ class ModelSource:
 
     @property
     def architecture(self) -> dict[str, Any]:
-        """Models with equal architectures differ in their weights alone."""
+        """The config, less whatever may differ between models that differ in their weights alone."""
         return {name: value for name, value in self.config.to_dict().items() if name not in _NOT_ARCHITECTURE}
 
     @property
@@ -76,7 +78,7 @@ class ModelSource:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None) or 2**20
 
     def weight_files(self) -> list[Path]:
-        """The safetensors files, fetched if need be, and checked to be whole."""
+        """Returns the safetensors files, fetched if need be, and checked to be whole."""
         if self.revision:
             self._fetched  # noqa: B018
         index = self.folder / "model.safetensors.index.json"
@@ -114,7 +116,7 @@ class ModelSource:
         return self.revision or weights_hash(self.weight_files())
 
     def load(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
-        """The model in evaluation mode, where it stays: dropout would make one batch score two ways."""
+        """Loads the model in evaluation mode, where it stays: dropout would make one batch score two ways."""
         if self.random_weights:
             with torch.random.fork_rng(devices=[]), device:
                 torch.manual_seed(0)
@@ -144,7 +146,7 @@ class ModelSource:
 
 
 def _hub_kernels(value: Any, is_implementation: bool = False) -> Iterator[str]:
-    """transformers fetches and runs a kernel that a config names, even without `trust_remote_code`."""
+    """Yields the kernels that a config names, which transformers would fetch and run without `trust_remote_code`."""
     if isinstance(value, PreTrainedConfig | dict):
         for name, inner in (value if isinstance(value, dict) else vars(value)).items():
             yield from _hub_kernels(inner, is_implementation or "_implementation" in str(name))

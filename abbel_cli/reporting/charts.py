@@ -18,7 +18,7 @@ class Series:
 
 
 @dataclass(frozen=True)
-class Trail:
+class ScatterSeries:
     """One setting's marks in a panel where both axes are measured."""
 
     label: str
@@ -31,14 +31,14 @@ class Panel:
     x: str
     y: str
     series: list[Series] = field(default_factory=list)
-    trails: list[Trail] = field(default_factory=list)
+    scatters: list[ScatterSeries] = field(default_factory=list)
     bars: Mapping[str, Estimate] = field(default_factory=dict)
     share: bool = False
     """Whether the values lie between 0 and 1, and are shown as percentages."""
     from_zero: bool = False
 
     def __bool__(self) -> bool:
-        return bool(self.bars or self.trails or any(series.points for series in self.series))
+        return bool(self.bars or self.scatters or any(series.points for series in self.series))
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Chart:
 
 
 def chart(name: str, section: str, title: str, caption: str, panels: Iterable[Panel | None]) -> Chart:
-    """With only the panels that have something to show."""
+    """Returns a chart of only the panels that have something to show."""
     return Chart(name, section, title, caption, [panel for panel in panels if panel])
 
 

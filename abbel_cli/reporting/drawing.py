@@ -10,26 +10,16 @@ from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
+from matplotlib.colors import TABLEAU_COLORS
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from abbel_cli.reporting.charts import Chart, Panel, Series, Trail
-from abbel_cli.reporting.grouping import grouped
+from abbel_cli.reporting.charts import Chart, Panel, ScatterSeries, Series
 from abbel_cli.reporting.results import Point
+from abbel_cli.util.sequences import grouped
 
-_COLOURS = (
-    "#2563c9",
-    "#e0701a",
-    "#1a9669",
-    "#b8409a",
-    "#7a5cd6",
-    "#1aa3c4",
-    "#c9a100",
-    "#c93a3a",
-    "#6b7f1e",
-    "#8a5a3c",
-)
+_COLOURS = list(TABLEAU_COLORS)
 _MARKERS = "osD^v"
 _DASHES: tuple[Any, ...] = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)), (0, (8, 2)))
 _INK, _GREY = "#1f2733", "#6b7482"
@@ -53,7 +43,7 @@ _THEME: dict[Any, Any] = {
 
 
 @dataclass(frozen=True)
-class Look:
+class LineStyle:
     colour: str
     shade: int = 0
     """Tells apart the settings of one colour."""
@@ -64,21 +54,21 @@ class Look:
         return {"color": self.colour, "linestyle": _DASHES[place], "marker": _MARKERS[place], "markersize": 3.5}
 
 
-def looks(points: Sequence[Point], other_labels: Iterable[str]) -> dict[str, Look]:
-    """A colour for each setting; or, where models were crossed with modes, a colour a model and a shade a mode."""
-    cells = {point.label: point.first.cell for point in points}
+def looks(points: Sequence[Point], other_labels: Iterable[str]) -> dict[str, LineStyle]:
+    """Returns a colour for each setting; or, with models crossed with modes, a colour a model and a shade a mode."""
+    cells = {point.label: point.first.row_id for point in points}
     models, modes = (list(dict.fromkeys(getattr(c, name) for c in cells.values())) for name in ("model", "mode"))
-    distinct = len({(cell.model, cell.mode) for cell in cells.values()}) == len(cells)
+    distinct = len({(row_id.model, row_id.mode) for row_id in cells.values()}) == len(cells)
     colours = dict(zip(models, cycle(_COLOURS)))
     found = {}
     if distinct and 1 < len(models) < len(cells):
-        found = {label: Look(colours[cell.model], modes.index(cell.mode)) for label, cell in cells.items()}
+        found = {label: LineStyle(colours[row_id.model], modes.index(row_id.mode)) for label, row_id in cells.items()}
     for place, label in enumerate(dict.fromkeys([*cells, *other_labels])):
-        found.setdefault(label, Look(_COLOURS[place % len(_COLOURS)], place // len(_COLOURS)))
+        found.setdefault(label, LineStyle(_COLOURS[place % len(_COLOURS)], place // len(_COLOURS)))
     return found
 
 
-def draw(chart: Chart, looks: dict[str, Look], files: Sequence[Path]) -> None:
+def draw(chart: Chart, looks: dict[str, LineStyle], files: Sequence[Path]) -> None:
     with matplotlib.rc_context(_THEME), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = _figure(chart, looks)
@@ -88,7 +78,7 @@ def draw(chart: Chart, looks: dict[str, Look], files: Sequence[Path]) -> None:
             figure.set_layout_engine("none")
 
 
-def _figure(chart: Chart, looks: dict[str, Look]) -> Figure:
+def _figure(chart: Chart, looks: dict[str, LineStyle]) -> Figure:
     count = len(chart.panels)
     columns = 2 if count == 4 else min(count, 3)
     rows = ceil(count / columns)
@@ -120,9 +110,9 @@ def _plain(text: str) -> str:
     return text if len(text) <= 60 else f"{text[:29]}…{text[-30:]}"
 
 
-def _style(mark: Series | Trail, looks: dict[str, Look]) -> dict[str, Any]:
+def _style(mark: Series | ScatterSeries, looks: dict[str, LineStyle]) -> dict[str, Any]:
     role = mark.role if isinstance(mark, Series) else "measured"
-    line = looks.get(mark.label, Look(_GREY)).line
+    line = looks.get(mark.label, LineStyle(_GREY)).line
     if role == "published":
         return line | {"linestyle": _DASHES[2], "linewidth": 1.3, "markerfacecolor": "white", "markersize": 4.5}
     if role == "level":
@@ -130,8 +120,8 @@ def _style(mark: Series | Trail, looks: dict[str, Look]) -> dict[str, Any]:
     return line | ({"color": _INK, "linewidth": 2.2, "marker": ""} if role == "reference" else {"linewidth": 1.7})
 
 
-def _legend(panel: Panel, looks: dict[str, Look]) -> dict[str, Line2D]:
-    marks: list[Series | Trail] = [*(series for series in panel.series if series.points), *panel.trails]
+def _legend(panel: Panel, looks: dict[str, LineStyle]) -> dict[str, Line2D]:
+    marks: list[Series | ScatterSeries] = [*(series for series in panel.series if series.points), *panel.scatters]
     kinds = grouped(marks, lambda mark: isinstance(mark, Series) and mark.role == "published")
     legend = {_plain(mark.label): Line2D([], [], **_style(mark, looks)) for mark in kinds[False]}
     if kinds[True]:
@@ -139,12 +129,12 @@ def _legend(panel: Panel, looks: dict[str, Look]) -> dict[str, Line2D]:
     return legend
 
 
-def _lines(axes: Axes, panel: Panel, looks: dict[str, Look]) -> None:
+def _lines(axes: Axes, panel: Panel, looks: dict[str, LineStyle]) -> None:
     for series in panel.series:
         if series.points:
             _series(axes, series, _style(series, looks))
-    for trail in panel.trails:
-        _trail(axes, trail, _style(trail, looks))
+    for scatter in panel.scatters:
+        _scatter(axes, scatter, _style(scatter, looks))
     axes.xaxis.set_major_locator(MaxNLocator(8, integer=bool(panel.series), steps=[1, 2, 5, 10]))
     if panel.share:
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
@@ -167,16 +157,16 @@ def _series(axes: Axes, series: Series, style: dict[str, Any]) -> None:
         axes.fill_between(xs, [m - s for m, s in zip(means, sems)], [m + s for m, s in zip(means, sems)], **band)
 
 
-def _trail(axes: Axes, trail: Trail, style: dict[str, Any]) -> None:
-    (xs, x_sems), (ys, y_sems) = (zip(*(mark[axis] for mark in trail.marks)) for axis in (0, 1))
+def _scatter(axes: Axes, scatter: ScatterSeries, style: dict[str, Any]) -> None:
+    (xs, x_sems), (ys, y_sems) = (zip(*(mark[axis] for mark in scatter.marks)) for axis in (0, 1))
     axes.errorbar(xs, ys, y_sems, x_sems, fmt="none", ecolor=style["color"], elinewidth=1, alpha=0.4)
     axes.plot(xs, ys, **style)[0].set(markersize=5, linewidth=1.2)
     axes.margins(0.2, 0.12)
-    for x, y, text in trail.marks:
+    for x, y, text in scatter.marks:
         axes.annotate(_plain(text), (x.mean, y.mean), (5, -9), textcoords="offset points", size=8, color=style["color"])
 
 
-def _bars(axes: Axes, panel: Panel, labels: Sequence[str], looks: dict[str, Look], named: bool) -> None:
+def _bars(axes: Axes, panel: Panel, labels: Sequence[str], looks: dict[str, LineStyle], named: bool) -> None:
     for place, label in enumerate(labels):
         if label in panel.bars:
             (mean, sem), look = panel.bars[label], looks[label]

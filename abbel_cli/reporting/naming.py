@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from abbel_cli.core.settings import CHECKPOINTING
 from abbel_cli.evaluation.store import FREE_TO_CHANGE
-from abbel_cli.hashing import sampled_part
-from abbel_cli.plugins import code_file
 from abbel_cli.reporting.sources import Evaluation, Training
 from abbel_cli.runs.fingerprint import Fingerprint
-from abbel_cli.settings.schema import CHECKPOINTING
+from abbel_cli.util.hashing import sampled_part
+from abbel_cli.util.plugins import code_file
 
 _SEED = re.compile(r"(?:[-_.]+(?:seed[-_=]?|s)|^seed[-_=]?)\d+(?=$|/)")
 _NO_EFFECT = {*FREE_TO_CHANGE, *CHECKPOINTING, "seed", "steps", "eval_episodes"}
@@ -32,7 +32,7 @@ class Identity:
 
     @property
     def key(self) -> str:
-        """A setting that is null equals one that the record predates, but a test that lifts one differs."""
+        """The values as text. A null equals a setting that the record predates, but a test that lifts one differs."""
         given = {name: value for name, value in self.values.items() if value is not None or name.startswith("test.")}
         return json.dumps(given, sort_keys=True)
 
@@ -47,7 +47,7 @@ def training_identity(training: Training) -> Identity:
 
 def evaluation_identity(row: Evaluation, with_mode: bool) -> Identity:
     effective = _effective(row.settings, row.fingerprint)
-    tested = {name: value for name, value in effective if name not in ("env", *row.cell.variant)}
+    tested = {name: value for name, value in effective if name not in ("env", *row.row_id.variant)}
     if row.training:
         trained, known = training_identity(row.training), row.training.fingerprint
         for name, hashes in (("data_hashes", known.data), ("code_hashes", known.code)):
@@ -58,15 +58,17 @@ def evaluation_identity(row: Evaluation, with_mode: bool) -> Identity:
             if name not in ("model", "revision") and value != (None if "_hashes" in name else trained.values.get(name))
         }
         return replace(trained, values={**trained.values, **changed})
-    if row.cell.run:  # Format version 1 does not record its training settings here, so its name has to stand for them.
-        name = _SEED.sub("", row.cell.run)
+    if (
+        row.row_id.run
+    ):  # Format version 1 does not record its training settings here, so its name has to stand for them.
+        name = _SEED.sub("", row.row_id.run)
         return Identity({**tested, "model": None, "run": name}, name)
-    model = Path(row.cell.model)
+    model = Path(row.row_id.model)
     name = f"{model.parent.parent.name}/{model.name}" if model.parent.name == "checkpoints" else model.name
     if row.in_run:  # Such as RUN/eval/untrained.
         name = row.folder.name
     return Identity(
-        tested, f"{name}, {row.cell.mode}" if with_mode else name, _model_names(row.settings, row.fingerprint)
+        tested, f"{name}, {row.row_id.mode}" if with_mode else name, _model_names(row.settings, row.fingerprint)
     )
 
 
@@ -98,7 +100,7 @@ def _model_names(settings: Mapping[str, Any], content: Fingerprint) -> dict[str,
 
 
 def labels(identities: Sequence[Identity]) -> dict[str, str]:
-    """A distinct label for each key: the name that its members share, or else the settings that differ."""
+    """Returns a distinct label for each key: the name that its members share, or else the settings that differ."""
     names: dict[str, set[str]] = defaultdict(set)
     values = {identity.key: identity.values for identity in identities}
     shown = {identity.key: {**identity.values, **identity.shown} for identity in identities}

@@ -5,7 +5,7 @@ from math import hypot
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from abbel_cli.evaluation.metrics import mean_and_sem
+from abbel_cli.core.metrics import mean_and_sem
 
 Scores = Mapping[Any, float]
 """One trained model's values of one figure, by episode. The last part of an episode's key is its task's hash."""
@@ -24,8 +24,8 @@ class Difference(NamedTuple):
     tasks: int
 
 
-def pooled(seeds: Iterable[Scores]) -> Estimate | None:
-    """Over one seed's distinct tasks; with several seeds, over their means, since a seed's episodes share its luck."""
+def pooled_estimate(seeds: Iterable[Scores]) -> Estimate | None:
+    """Estimates over one seed's distinct tasks, or over several seeds' means, since episodes share a seed's luck."""
     seeds = [values for values in seeds if values]
     if not seeds:
         return None
@@ -45,7 +45,7 @@ def paired(ours: Seeded, theirs: Seeded) -> Difference | None:
     partners = dict(theirs)
     if len(ours) == len(theirs) == len(partners) > 1 and partners.keys() == dict(ours).keys():
         gaps = [_gaps(scores, partners[seed]) for seed, scores in ours]
-        estimate = pooled(gaps) if all(gaps) else None
+        estimate = pooled_estimate(gaps) if all(gaps) else None
         return estimate and Difference(*estimate, min(map(_distinct, gaps)))
     sides = [[scores for _, scores in side] for side in (ours, theirs)]
     tasks = sorted(set.intersection(*(set(scores) for side in sides for scores in side)))

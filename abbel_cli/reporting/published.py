@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from abbel_cli.data.records import read_table
-from abbel_cli.errors import UserError
-from abbel_cli.reporting.results import Arena, Row
+from abbel_cli.reporting.results import SummaryRow, TaskSet
+from abbel_cli.util.errors import UserError
+from abbel_cli.util.readers import read_table
 
 _KEYS = ("setting", "step", "env", "source")
 
@@ -23,33 +23,35 @@ class Result:
     cells: dict[str, float]
     """Its figures, and any settings of a variant."""
 
-    def belongs_in(self, arena: Arena) -> bool:
-        variant = all(self.cells.get(name, value) == value for name, value in arena.variant.items())
-        return variant and self.env in ("", arena.env) and self.setting in arena.settings
+    def belongs_in(self, task_set: TaskSet) -> bool:
+        variant = all(self.cells.get(name, value) == value for name, value in task_set.variant.items())
+        return variant and self.env in ("", task_set.env) and self.setting in task_set.settings
 
 
 @dataclass(frozen=True)
 class Published:
     results: list[Result] = field(default_factory=list)
 
-    def curve(self, arena: Arena, label: str, name: str) -> dict[int | None, float]:
+    def curve(self, task_set: TaskSet, label: str, name: str) -> dict[int | None, float]:
         curve: dict[int | None, float] = {}
         for result in self.results:
-            value = result.cells.get(name) if result.setting == label and result.belongs_in(arena) else None
+            value = result.cells.get(name) if result.setting == label and result.belongs_in(task_set) else None
             if value is not None and curve.setdefault(result.step, value) != value:
                 raise UserError(f"--published gives {label} two values of {name} at step {result.step}; keep one.")
         return curve
 
-    def beside(self, arena: Arena, row: Row) -> Row:
-        """The row, with a `published_` column for each of its figures that the file has too."""
+    def beside(self, task_set: TaskSet, row: SummaryRow) -> SummaryRow:
+        """Returns the row, with a `published_` column for each of its figures that the file has too."""
         names = [name for name in row if f"{name}_sem" in row]
-        curves = {name: self.curve(arena, row["setting"], name) for name in names}
+        curves = {name: self.curve(task_set, row["setting"], name) for name in names}
         return row | {f"published_{name}": c[row["step"]] for name, c in curves.items() if row["step"] in c}
 
-    def notes(self, arenas: Sequence[Arena]) -> list[str]:
-        """The credit, and whatever has no counterpart in the report."""
-        used = [result for result in self.results if any(map(result.belongs_in, arenas))]
-        known = {name for arena in arenas for point in arena.last() for name in [*point.figures, *arena.variant]}
+    def notes(self, task_sets: Sequence[TaskSet]) -> list[str]:
+        """Returns the credit, and whatever has no counterpart in the report."""
+        used = [result for result in self.results if any(map(result.belongs_in, task_sets))]
+        known = {
+            name for task_set in task_sets for point in task_set.last() for name in [*point.figures, *task_set.variant]
+        }
         lists = {
             "Published figures are from": {result.source for result in used} - {""},
             "Published settings left out, as no setting here has their name:": (

@@ -7,28 +7,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from abbel_cli.errors import UserError
-from abbel_cli.evaluation.diagnosis import diagnose
-from abbel_cli.files import claimed, published, write_text
-from abbel_cli.progress import Progress
+from abbel_cli.core.diagnosis import diagnose
 from abbel_cli.reporting.charts import Chart
-from abbel_cli.reporting.page import render_page
+from abbel_cli.reporting.page import fitting, render_page
 from abbel_cli.reporting.published import Published, read_published
-from abbel_cli.reporting.results import Arena, Row, gather
+from abbel_cli.reporting.results import SummaryRow, TaskSet, task_sets_of
 from abbel_cli.reporting.score_charts import score_charts, training_chart
-from abbel_cli.reporting.sheets import as_csv, sheets
 from abbel_cli.reporting.sources import REPORT_MARKER, Sources
+from abbel_cli.reporting.text_tables import as_csv, text_tables
 from abbel_cli.reporting.token_charts import token_charts
-from abbel_cli.reporting.transcripts import fitting
-from abbel_cli.runs.folder import read_manifest
+from abbel_cli.util.errors import UserError
+from abbel_cli.util.files import atomic_write, lock_folder, read_manifest, write_text
+from abbel_cli.util.progress import Progress
 
 _FORMATS = ("png", "pdf")
 
 
 @dataclass(frozen=True)
 class Report:
-    rows: list[Row]
-    comparisons: list[Row]
+    rows: list[SummaryRow]
+    comparisons: list[SummaryRow]
     figures: list[str]
     """The stems of the files in `figures/`."""
     notes: list[str]
@@ -45,42 +43,42 @@ def write_report(
 ) -> Report:
     theirs = read_published(published_csv) if published_csv else Published()
     sources = Sources(folders, progress)
-    if not sources.shelves:
+    if not sources.groups:
         raise UserError("\nError: ".join(sources.problems) or "There are no episodes yet; train or evaluate first.")
-    arenas = gather(sources.evaluations)
-    charts = [*score_charts(arenas, theirs), *token_charts(arenas), training_chart(list(sources.runs.values()))]
+    task_sets = task_sets_of(sources.evaluations)
+    charts = [*score_charts(task_sets, theirs), *token_charts(task_sets), training_chart(list(sources.runs.values()))]
     named = _by_file_name([chart for chart in charts if chart.panels])
-    packs = fitting(sources.shelves, transcript_mb * 1e6)
-    shown, stored = sum(len(pack.entries) for _, pack in packs), sum(shelf.count for shelf in sources.shelves)
-    rows = [theirs.beside(arena, row) for arena in arenas for row in arena.rows()]
-    notes = [*diagnose(rows).values(), *theirs.notes(arenas), *_unevaluated(sources)]
+    packs = fitting(sources.groups, transcript_mb * 1e6)
+    shown, stored = sum(len(pack.entries) for _, pack in packs), sum(group.count for group in sources.groups)
+    rows = [theirs.beside(task_set, row) for task_set in task_sets for row in task_set.rows()]
+    notes = [*diagnose(rows).values(), *theirs.notes(task_sets), *_unevaluated(sources)]
     if shown < stored:
         notes.append(f"The page's browser holds {shown:,} of {stored:,} episodes; raise --transcript-mb for more.")
     out = out or _default_out(folders)
     report = Report(
         rows=rows,
-        comparisons=[row for arena in arenas for row in arena.comparisons()],
+        comparisons=[row for task_set in task_sets for row in task_set.comparisons()],
         figures=list(named),
         notes=notes,
         problems=sources.problems,
         page=out / "report.html",
     )
-    with claimed(out, REPORT_MARKER):
+    with lock_folder(out, REPORT_MARKER):
         _remove_old_figures(out)
         write_text(out / REPORT_MARKER, json.dumps(report.record(), indent=2))
         write_text(out / "summary.csv", as_csv(report.rows))
         write_text(out / "comparisons.csv", as_csv(report.comparisons))
-        _draw_all(named, arenas, out, progress)
+        _draw_all(named, task_sets, out, progress)
         content = {
             "title": _title(folders),
             "counts": {"settings": len({row["setting"] for row in report.rows}), "episodes": stored},
-            "summary": sheets(report.rows),
-            "comparisons": sheets(report.comparisons, differences=True),
+            "summary": text_tables(report.rows),
+            "comparisons": text_tables(report.comparisons, differences=True),
             "notes": notes,
             "problems": report.problems,
         }
         pieces = render_page([(chart, _files(out, name)[0]) for name, chart in named.items()], packs, content)
-        with published(report.page) as draft, draft.open("w", encoding="utf-8", errors="replace") as page:
+        with atomic_write(report.page) as draft, draft.open("w", encoding="utf-8", errors="replace") as page:
             page.writelines(pieces)
     return report
 
@@ -104,7 +102,7 @@ def _title(folders: Sequence[Path]) -> str:
 
 
 def _by_file_name(charts: Sequence[Chart]) -> dict[str, Chart]:
-    """A chart may be named after an environment's metric, which can be any text."""
+    """Gives each chart a file name. A chart may be named after an environment's metric, which can be any text."""
     named: dict[str, Chart] = {}
     for chart in charts:
         name = re.sub(r"[^a-z0-9]+", "_", chart.name.lower())[-80:]
@@ -118,18 +116,18 @@ def _files(out: Path, name: str) -> list[Path]:
 
 def _remove_old_figures(out: Path) -> None:
     if (out / REPORT_MARKER).exists():
-        for name in read_manifest(out / REPORT_MARKER).get("figures", []):
+        for name in read_manifest(out / REPORT_MARKER, 1).get("figures", []):
             for file in _files(out, name):
                 file.unlink(missing_ok=True)
 
 
-def _draw_all(charts: dict[str, Chart], arenas: Sequence[Arena], out: Path, progress: Progress) -> None:
+def _draw_all(charts: dict[str, Chart], task_sets: Sequence[TaskSet], out: Path, progress: Progress) -> None:
     from abbel_cli.reporting.drawing import draw, looks
 
     trained = (
         [series.label for panel in charts["training"].panels for series in panel.series] if "training" in charts else []
     )
-    styles = looks([point for arena in arenas for point in arena.last()], trained)
+    styles = looks([point for task_set in task_sets for point in task_set.last()], trained)
     (out / "figures").mkdir(exist_ok=True)
     progress.begin("Drawing figures", len(charts))
     for name, chart in charts.items():

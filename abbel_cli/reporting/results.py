@@ -8,15 +8,14 @@ from functools import cached_property
 from itertools import combinations
 from typing import Any
 
-from abbel_cli.evaluation.metrics import counts, endings
-from abbel_cli.hashing import sampled_part
-from abbel_cli.reporting.digest import Digest
-from abbel_cli.reporting.grouping import grouped
+from abbel_cli.core.metrics import counts, endings
 from abbel_cli.reporting.naming import evaluation_identity, labels
-from abbel_cli.reporting.pooling import Estimate, Seeded, paired, pooled
-from abbel_cli.reporting.sources import Evaluation, TaskKey
+from abbel_cli.reporting.pooling import Estimate, Scores, Seeded, paired, pooled_estimate
+from abbel_cli.reporting.sources import EpisodeStats, Evaluation, TaskKey
+from abbel_cli.util.hashing import sampled_part
+from abbel_cli.util.sequences import grouped
 
-Row = dict[str, Any]
+SummaryRow = dict[str, Any]
 ALL_PAIRS_UP_TO = 10
 
 
@@ -25,7 +24,10 @@ class Replicate:
     """One set of weights. Runs that share it, as they share step 0 without a warm start, count once."""
 
     seed: Any
-    episodes: dict[TaskKey, Digest] = field(default_factory=dict)
+    episodes: dict[TaskKey, EpisodeStats] = field(default_factory=dict)
+
+    def scores(self, name: str) -> Scores:
+        return {task: one.figures[name] for task, one in self.episodes.items() if name in one.figures}
 
 
 @dataclass
@@ -37,7 +39,7 @@ class Point:
     replicates: dict[Any, Replicate] = field(default_factory=dict)
 
     def add(self, row: Evaluation) -> None:
-        seed = row.training.settings.get("seed") if row.training else row.cell.run
+        seed = row.training.settings.get("seed") if row.training else row.row_id.run
         replicate = self.replicates.setdefault(
             sampled_part(row.fingerprint.models.get("model", "")) or seed, Replicate(seed)
         )
@@ -45,36 +47,30 @@ class Point:
 
     @property
     def step(self) -> int | None:
-        return self.first.cell.step
+        return self.first.row_id.step
 
     @property
-    def episodes(self) -> Iterator[Digest]:
+    def episodes(self) -> Iterator[EpisodeStats]:
         return (one for replicate in self.replicates.values() for one in replicate.episodes.values())
 
-    def estimate(self, value: Callable[[Digest], float | None]) -> Estimate | None:
-        """Of any figure of an episode. Errors, and episodes that have no such figure, are left out."""
-        return pooled(
+    def estimate(self, value: Callable[[EpisodeStats], float | None]) -> Estimate | None:
+        """Estimates any figure of an episode. Outages, and episodes that have no such figure, are left out."""
+        return pooled_estimate(
             {key: found for key, one in replicate.episodes.items() if one.figures and (found := value(one)) is not None}
             for replicate in self.replicates.values()
         )
 
     def curve(self, name: str) -> dict[int, Estimate]:
-        """Each turn's mean covers the episodes that reached it."""
+        """Returns each turn's mean over the episodes that reached it."""
         turns: dict[int, dict[int, dict[TaskKey, float]]] = defaultdict(lambda: defaultdict(dict))
         for place, replicate in enumerate(self.replicates.values()):
             for key, one in replicate.episodes.items():
                 for turn, value in one.curves.get(name, {}).items():
                     turns[turn][place][key] = value
-        return {turn: estimate for turn in sorted(turns) if (estimate := pooled(turns[turn].values()))}
+        return {turn: estimate for turn in sorted(turns) if (estimate := pooled_estimate(turns[turn].values()))}
 
     def scores(self, name: str) -> Seeded:
-        return [
-            (
-                replicate.seed,
-                {task: one.figures[name] for task, one in replicate.episodes.items() if name in one.figures},
-            )
-            for replicate in self.replicates.values()
-        ]
+        return [(replicate.seed, replicate.scores(name)) for replicate in self.replicates.values()]
 
     @cached_property
     def figures(self) -> dict[str, Estimate]:
@@ -82,20 +78,20 @@ class Point:
         return {
             name: estimate
             for name in dict.fromkeys(["reward", "success", "peak_tokens", *names])
-            if (estimate := pooled(scores for _, scores in self.scores(name)))
+            if (estimate := pooled_estimate(scores for _, scores in self.scores(name)))
         }
 
-    def row(self) -> Row:
-        cell, results = self.first.cell, [one.result for one in self.episodes]
-        row = {"setting": self.label, "env": cell.env, "model": cell.model, "mode": cell.mode, **cell.variant}
-        row |= {"step": cell.step, "seeds": len(self.replicates), **counts(results)}
+    def row(self) -> SummaryRow:
+        row_id, results = self.first.row_id, [one.result for one in self.episodes]
+        row = {"setting": self.label, "env": row_id.env, "model": row_id.model, "mode": row_id.mode, **row_id.variant}
+        row |= {"step": row_id.step, "seeds": len(self.replicates), **counts(results)}
         for name, estimate in self.figures.items():
             row |= {name: estimate.mean, f"{name}_sem": estimate.sem}
         return row | endings(results) | self.first.baselines
 
 
 @dataclass
-class Arena:
+class TaskSet:
     """One variant of one environment: the tasks on which settings can be compared."""
 
     env: str
@@ -113,11 +109,11 @@ class Arena:
     def last(self) -> list[Point]:
         return [self.points(label)[-1] for label in self.settings]
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[SummaryRow]:
         return [point.row() for label in self.settings for point in self.points(label)]
 
-    def comparisons(self) -> list[Row]:
-        """Each setting's last step against its step 0, then settings against each other."""
+    def comparisons(self) -> list[SummaryRow]:
+        """Returns each setting's last step against its step 0, then settings against each other."""
         pairs = [(p, self.settings[p.label][0]) for p in self.last() if p.step and 0 in self.settings[p.label]]
         names = sorted(self.settings, key=lambda label: None not in self.settings[label])  # Plain models first.
         rivals = combinations(names, 2) if len(names) <= ALL_PAIRS_UP_TO else ((names[0], n) for n in names[1:])
@@ -125,12 +121,12 @@ class Arena:
         return [self._compare(ours, theirs) for ours, theirs in pairs]
 
     def _level(self, ours: str, theirs: str) -> tuple[Point, Point]:
-        """The last trained step that both have, so that neither has trained longer; or else the last of each."""
+        """Returns the last trained step that both have, so that neither has trained longer; else the last of each."""
         if shared := [step for step in self.settings[ours] if step and step in self.settings[theirs]]:
             return self.settings[ours][max(shared)], self.settings[theirs][max(shared)]
         return self.points(ours)[-1], self.points(theirs)[-1]
 
-    def _compare(self, ours: Point, theirs: Point) -> Row:
+    def _compare(self, ours: Point, theirs: Point) -> SummaryRow:
         row = {"env": self.env, **self.variant, "setting": ours.label, "step": ours.step}
         row |= {"against": theirs.label, "against_step": theirs.step, "tasks": 0}
         for name in dict.fromkeys(["reward", "success", *sorted(self.env_metrics), "peak_tokens"]):
@@ -139,16 +135,16 @@ class Arena:
         return row
 
 
-def gather(evaluations: Sequence[Evaluation]) -> list[Arena]:
-    """In the order in which the folders were named."""
-    with_mode = len({row.cell.mode for row in evaluations if not row.cell.run}) > 1
-    arenas: dict[tuple[str, str], Arena] = {}
-    for env, rows in grouped(evaluations, lambda row: row.cell.env).items():
+def task_sets_of(evaluations: Sequence[Evaluation]) -> list[TaskSet]:
+    """Groups evaluations by environment and variant, in the order in which the folders were named."""
+    with_mode = len({row.row_id.mode for row in evaluations if not row.row_id.run}) > 1
+    task_sets: dict[tuple[str, str], TaskSet] = {}
+    for env, rows in grouped(evaluations, lambda row: row.row_id.env).items():
         identities = [evaluation_identity(row, with_mode) for row in rows]
         named = labels(identities)
         for row, identity in zip(rows, identities):
-            variant, label = row.cell.variant, named[identity.key]
-            arena = arenas.setdefault((env, json.dumps(variant, sort_keys=True)), Arena(env, variant))
-            arena.env_metrics |= row.env_metrics
-            arena.settings.setdefault(label, {}).setdefault(row.cell.step, Point(label, row)).add(row)
-    return list(arenas.values())
+            variant, label = row.row_id.variant, named[identity.key]
+            task_set = task_sets.setdefault((env, json.dumps(variant, sort_keys=True)), TaskSet(env, variant))
+            task_set.env_metrics |= row.env_metrics
+            task_set.settings.setdefault(label, {}).setdefault(row.row_id.step, Point(label, row)).add(row)
+    return list(task_sets.values())

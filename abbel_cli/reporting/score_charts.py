@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from math import isfinite
 
-from abbel_cli.evaluation.metrics import is_share
-from abbel_cli.reporting.charts import Chart, Panel, Series, Trail, chart, words
-from abbel_cli.reporting.grouping import grouped
+from abbel_cli.core.metrics import is_share
+from abbel_cli.reporting.charts import Chart, Panel, ScatterSeries, Series, chart, words
 from abbel_cli.reporting.naming import labels, training_identity
-from abbel_cli.reporting.pooling import Estimate, over_seeds, pooled
+from abbel_cli.reporting.pooling import Estimate, over_seeds, pooled_estimate
 from abbel_cli.reporting.published import Published
-from abbel_cli.reporting.results import Arena, Point
+from abbel_cli.reporting.results import Point, TaskSet
 from abbel_cli.reporting.sources import Training
+from abbel_cli.util.sequences import grouped
 
 MOST_ENV_METRICS = 6
 FEW_WINS = 10
@@ -29,18 +29,18 @@ _TRAINING = (
 )
 
 
-def score_charts(arenas: Sequence[Arena], published: Published) -> Iterator[Chart]:
-    own = sorted({name for arena in arenas for name in arena.env_metrics}, key=lambda name: (len(name), name))
+def score_charts(task_sets: Sequence[TaskSet], published: Published) -> Iterator[Chart]:
+    own = sorted({name for task_set in task_sets for name in task_set.env_metrics}, key=lambda name: (len(name), name))
     for name in dict.fromkeys(["success", *own[:MOST_ENV_METRICS], "reward", "belief_accuracy"]):
-        panels = [_by_step(arena, name, published) for arena in arenas]
+        panels = [_by_step(task_set, name, published) for task_set in task_sets]
         yield chart(f"{name}_by_step", _SECTION, f"{words(name).capitalize()} by step", "On the test tasks.", panels)
-    bars = [_success_bars(arena.title, arena.last()) for arena in arenas]
-    yield chart("success", _SECTION, "Success", "Each setting at its last step.", [*bars, _all_games(arenas)])
+    bars = [_success_bars(task_set.title, task_set.last()) for task_set in task_sets]
+    yield chart("success", _SECTION, "Success", "Each setting at its last step.", [*bars, _all_games(task_sets)])
     caption = "The share of episodes won within this many valid actions, at the last step."
-    yield chart("success_by_attempt", _SECTION, "Success by attempt", caption, map(_by_attempt, arenas))
+    yield chart("success_by_attempt", _SECTION, "Success by attempt", caption, map(_by_attempt, task_sets))
     caption = f"Winners only, at the last step. A setting with {FEW_WINS} wins or fewer is hidden."
-    yield chart("steps_to_win", _SECTION, "Steps to win", caption, map(_steps_to_win, arenas))
-    envs = grouped(arenas, lambda arena: arena.env).values()
+    yield chart("steps_to_win", _SECTION, "Steps to win", caption, map(_steps_to_win, task_sets))
+    envs = grouped(task_sets, lambda task_set: task_set.env).values()
     yield chart("score_by_variant", _SECTION, "Score by variant", "At the last step.", map(_by_variant, envs))
     caption = "Each episode's peak, averaged. A line joins one setting's variants, or else its steps."
     for name, cost, axis in (
@@ -51,11 +51,11 @@ def score_charts(arenas: Sequence[Arena], published: Published) -> Iterator[Char
         yield chart(f"score_by_{name}", _SECTION, f"Score against {words(name)}", caption, panels)
 
 
-def _by_step(arena: Arena, name: str, published: Published) -> Panel | None:
+def _by_step(task_set: TaskSet, name: str, published: Published) -> Panel | None:
     series = []
-    for label in arena.settings:
-        ours = {point.step: point.figures[name] for point in arena.points(label) if name in point.figures}
-        theirs = {step: Estimate(value, 0) for step, value in published.curve(arena, label, name).items()}
+    for label in task_set.settings:
+        ours = {point.step: point.figures[name] for point in task_set.points(label) if name in point.figures}
+        theirs = {step: Estimate(value, 0) for step, value in published.curve(task_set, label, name).items()}
         series += [
             Series(label, {step: ours[step] for step in ours if step is not None}),
             Series(label, {0: ours[None]} if None in ours else {}, "level"),
@@ -63,10 +63,10 @@ def _by_step(arena: Arena, name: str, published: Published) -> Panel | None:
         ]
     if all(len(one.points) < 2 for one in series):
         return None
-    chance = {point.first.baselines.get(f"random_{name}") for point in arena.last()}
+    chance = {point.first.baselines.get(f"random_{name}") for point in task_set.last()}
     if len(chance) == 1 and (level := chance.pop()) is not None:
         series.append(Series("random play", {0: Estimate(level, 0)}, "level"))
-    return Panel(arena.title, "training step", words(name), series, share=is_share(name))
+    return Panel(task_set.title, "training step", words(name), series, share=is_share(name))
 
 
 def _success_bars(title: str, points: Sequence[Point]) -> Panel | None:
@@ -74,27 +74,27 @@ def _success_bars(title: str, points: Sequence[Point]) -> Panel | None:
     return Panel(title, "success", "", bars=bars, share=True) if len(bars) > 1 else None
 
 
-def _all_games(arenas: Sequence[Arena]) -> Panel | None:
+def _all_games(task_sets: Sequence[TaskSet]) -> Panel | None:
     """Pools the episodes of the settings that played every game."""
-    if len({arena.env for arena in arenas}) < 2:
+    if len({task_set.env for task_set in task_sets}) < 2:
         return None
     bars = {}
-    for label, points in grouped((p for arena in arenas for p in arena.last()), lambda p: p.label).items():
+    for label, points in grouped((p for task_set in task_sets for p in task_set.last()), lambda p: p.label).items():
         seeds: dict[object, dict[tuple[object, ...], float]] = defaultdict(dict)
         for point in points:
             for seed, scores in point.scores("success"):
-                seeds[seed] |= {(*key, (point.first.cell.env, key[-1])): value for key, value in scores.items()}
-        if len(points) == len(arenas) and (estimate := pooled(seeds.values())):
+                seeds[seed] |= {(*key, (point.first.row_id.env, key[-1])): value for key, value in scores.items()}
+        if len(points) == len(task_sets) and (estimate := pooled_estimate(seeds.values())):
             bars[label] = estimate
     return Panel("all together", "success", "", bars=bars, share=True)
 
 
-def _by_attempt(arena: Arena) -> Panel | None:
-    most = int(max((one.figures.get("turns", 0) for point in arena.last() for one in point.episodes), default=0))
-    series = [Series(point.label, _won_within(point, most)) for point in arena.last() if point.figures]
+def _by_attempt(task_set: TaskSet) -> Panel | None:
+    most = int(max((one.figures.get("turns", 0) for point in task_set.last() for one in point.episodes), default=0))
+    series = [Series(point.label, _won_within(point, most)) for point in task_set.last() if point.figures]
     if most < 2 or not any(one.points[most].mean for one in series):
         return None
-    return Panel(arena.title, "attempts", "success", series, share=True)
+    return Panel(task_set.title, "attempts", "success", series, share=True)
 
 
 def _won_within(point: Point, most: int) -> dict[float, Estimate]:
@@ -110,8 +110,8 @@ def _won_within(point: Point, most: int) -> dict[float, Estimate]:
     return curve
 
 
-def _steps_to_win(arena: Arena) -> Panel | None:
-    points = [p for p in arena.last() if sum(one.figures.get("success", 0) for one in p.episodes) > FEW_WINS]
+def _steps_to_win(task_set: TaskSet) -> Panel | None:
+    points = [p for p in task_set.last() if sum(one.figures.get("success", 0) for one in p.episodes) > FEW_WINS]
     scaled = all(one.horizon for point in points for one in point.episodes if one.figures)
     estimates = {
         point.label: point.estimate(
@@ -121,43 +121,49 @@ def _steps_to_win(arena: Arena) -> Panel | None:
     }
     bars = {label: estimate for label, estimate in estimates.items() if estimate}
     axis = "winning step ÷ horizon" if scaled else "winning step"
-    return Panel(arena.title, axis, "", bars=bars, share=scaled) if len(arena.settings) > 1 else None
+    return Panel(task_set.title, axis, "", bars=bars, share=scaled) if len(task_set.settings) > 1 else None
 
 
-def _across(arenas: Sequence[Arena]) -> dict[str, list[Point]]:
-    return grouped((point for arena in arenas for point in arena.last() if point.figures), lambda point: point.label)
+def _across(task_sets: Sequence[TaskSet]) -> dict[str, list[Point]]:
+    return grouped(
+        (point for task_set in task_sets for point in task_set.last() if point.figures), lambda point: point.label
+    )
 
 
-def _by_variant(arenas: Sequence[Arena]) -> Panel | None:
-    """For an environment whose variants differ in one number."""
-    names = {name for arena in arenas for name in arena.variant}
+def _by_variant(task_sets: Sequence[TaskSet]) -> Panel | None:
+    """Draws reward by variant, for an environment whose variants differ in one number."""
+    names = {name for task_set in task_sets for name in task_set.variant}
     name = min(names, default="")
-    if len(names) != 1 or len(arenas) < 2 or not all(isinstance(a.variant.get(name), int | float) for a in arenas):
+    if (
+        len(names) != 1
+        or len(task_sets) < 2
+        or not all(isinstance(a.variant.get(name), int | float) for a in task_sets)
+    ):
         return None
     series = [
-        Series(label, {point.first.cell.variant[name]: point.figures["reward"] for point in points})
-        for label, points in _across(arenas).items()
+        Series(label, {point.first.row_id.variant[name]: point.figures["reward"] for point in points})
+        for label, points in _across(task_sets).items()
     ]
-    return Panel(arenas[0].env, words(name), "reward", series)
+    return Panel(task_sets[0].env, words(name), "reward", series)
 
 
-def _trade_off(arenas: Sequence[Arena], cost: str, axis: str) -> Panel | None:
-    varied = len(arenas) > 1
-    paths = _across(arenas) if varied else {label: arenas[0].points(label) for label in arenas[0].settings}
-    trails = []
+def _trade_off(task_sets: Sequence[TaskSet], cost: str, axis: str) -> Panel | None:
+    varied = len(task_sets) > 1
+    paths = _across(task_sets) if varied else {label: task_sets[0].points(label) for label in task_sets[0].settings}
+    scatters = []
     for label, points in paths.items():
         points = [point for point in points if cost in point.figures]
         marks = [
             (p.figures[cost], p.figures["reward"], _mark(p, varied, p is points[0], p is points[-1])) for p in points
         ]
-        trails += [Trail(label, marks)] if marks else []
-    several = sum(len(trail.marks) for trail in trails) > 1
-    return Panel(arenas[0].env, axis, "reward", trails=trails) if several else None
+        scatters += [ScatterSeries(label, marks)] if marks else []
+    several = sum(len(scatter.marks) for scatter in scatters) > 1
+    return Panel(task_sets[0].env, axis, "reward", scatters=scatters) if several else None
 
 
 def _mark(point: Point, varied: bool, first: bool, last: bool) -> str:
     if varied:
-        variant = point.first.cell.variant
+        variant = point.first.row_id.variant
         return ", ".join(f"{words(name)} {value}" if last else str(value) for name, value in variant.items())
     return f"step {point.step}" if point.step is not None and (first or last) else ""
 

@@ -1,21 +1,79 @@
-"""Reading run and evaluation folders. Only JSON is read, so opening one runs none of its code."""
+"""Reads run and evaluation folders into each episode's numbers. Only JSON is read, so none of their code runs."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from abbel_cli.agent.episode_files import read_episodes
-from abbel_cli.errors import UserError
-from abbel_cli.evaluation.metrics import settled
-from abbel_cli.evaluation.store import EVAL_MARKER, Cell, read_rows
-from abbel_cli.progress import Progress
-from abbel_cli.reporting.digest import Digest
-from abbel_cli.reporting.grouping import grouped
-from abbel_cli.reporting.transcripts import Shelf
+from abbel_cli.core.episode_files import read_episodes
+from abbel_cli.core.metrics import EpisodeResult, Figures, settled
+from abbel_cli.core.records import Call, Episode
+from abbel_cli.evaluation.store import RowId, read_rows
+from abbel_cli.reporting.page import TranscriptGroup
 from abbel_cli.runs.fingerprint import Fingerprint
-from abbel_cli.runs.folder import Run
+from abbel_cli.runs.folder import EVAL_MARKER, Run
+from abbel_cli.util.errors import UserError
+from abbel_cli.util.progress import Progress
+from abbel_cli.util.sequences import grouped
+
+Curves = dict[str, dict[int, float]]
+
+
+@dataclass(frozen=True, slots=True)
+class EpisodeStats:
+    result: EpisodeResult
+    curves: Curves
+    """Token counts by name, then by turn from 1. A turn that lacks the thing counted is absent."""
+    horizon: int
+    """The game's most turns; 0 where that is not known."""
+
+    @property
+    def figures(self) -> Figures:
+        """The episode's figures; none after an outage."""
+        return self.result.figures
+
+    @classmethod
+    def of(cls, episode: Episode) -> "EpisodeStats":
+        curves = {} if episode.failed else {**_call_curves(episode), **_belief_curves(episode)}
+        return cls(EpisodeResult.of(episode), curves, episode.max_turns)
+
+
+def _call_curves(episode: Episode) -> Curves:
+    curves: Curves = defaultdict(lambda: defaultdict(float))
+    for call in episode.calls:
+        turn, thought = call.turn + 1, _reasoning_tokens(call)
+        working = max(call.prompt_tokens + call.reply_tokens - episode.fixed_tokens, 0)
+        curves["context"][turn] = max(curves["context"][turn], call.prompt_tokens)
+        curves["memory"][turn] = max(curves["memory"][turn], working)
+        curves["total"][turn] += working
+        curves["reasoning"][turn] += thought
+        curves[f"{call.kind}_reasoning"][turn] += thought
+    return curves
+
+
+def _reasoning_tokens(call: Call) -> float:
+    """Returns what a server counted, or else the thought's share of the reply's characters."""
+    if call.reasoning_tokens or not call.reply:
+        return call.reasoning_tokens
+    return call.reply_tokens * (1 - len(call.answer) / len(call.reply))
+
+
+def _belief_curves(episode: Episode) -> Curves:
+    """Returns the belief's tokens by turn, and the history's, estimated at the beliefs' tokens per character."""
+    written = {number: turn for number, turn in enumerate(episode.turns, 1) if turn.belief is not None}
+    tokens = sum(turn.belief_tokens for turn in written.values())
+    if not tokens:
+        return {}
+    density = tokens / max(sum(len(turn.belief or "") for turn in written.values()), 1)
+    characters = list(accumulate(len(turn.action or "") + len(turn.observation) for turn in episode.turns))
+    belief = {number: float(turn.belief_tokens) for number, turn in written.items()}
+    history = {number: characters[number - 1] * density for number in written}
+    ratio = {number: belief[number] / history[number] for number in written if history[number]}
+    return {"belief": belief, "history": history, "belief_ratio": ratio}
+
 
 REPORT_MARKER = "report.json"
 
@@ -41,14 +99,15 @@ class Evaluation:
     """One summary row of one folder."""
 
     folder: Path
-    cell: Cell
+    row_id: RowId
     settings: dict[str, Any]
     fingerprint: Fingerprint
     baselines: dict[str, float]
-    shelf: Shelf
+    group: TranscriptGroup
     training: Training | None = None
+    keeps_history: bool = False
     env_metrics: set[str] = field(default_factory=set)
-    episodes: dict[TaskKey, Digest] = field(default_factory=dict)
+    episodes: dict[TaskKey, EpisodeStats] = field(default_factory=dict)
 
     @property
     def in_run(self) -> bool:
@@ -61,7 +120,7 @@ class Sources:
     def __init__(self, paths: Sequence[Path], progress: Progress) -> None:
         self.runs: dict[Path, Training] = {}
         self.evaluations: list[Evaluation] = []
-        self.shelves: list[Shelf] = []
+        self.groups: list[TranscriptGroup] = []
         self.problems: list[str] = []
         self._seen: set[Path] = set()
         progress.begin("Reading episodes", len(paths))
@@ -100,19 +159,19 @@ class Sources:
     def _read_run(self, run: Run) -> None:
         if not self._is_new(run.path):
             return
-        self.runs[run.path] = training = _training(run)
+        self.runs[run.path] = training = Training.of(run.name, run.info())
         for marker in sorted(run.path.glob(f"eval/*/{EVAL_MARKER}")):
             with self._reading(marker.parent):
                 self._read_evaluation(marker.parent)
         with self._reading(run.path / "metrics.jsonl"):
             training.metrics.extend([{**line, "step": int(line["step"])} for line in run.metrics()])
         for step, file in run.episode_files().items():
-            shelf = Shelf(f"{run.name} · training", step, training=True)
+            group = TranscriptGroup(f"{run.name} · training", step, training=True)
             with self._reading(file):
                 for episode in read_episodes(file):
-                    shelf.add(episode)
-                shelf.packs()
-                self.shelves.append(shelf)
+                    group.add(episode)
+                group.packs()
+                self.groups.append(group)
 
     def _read_evaluation(self, folder: Path) -> None:
         if not self._is_new(folder):
@@ -120,44 +179,44 @@ class Sources:
         manifest = read_rows(folder)
         found: dict[str, Evaluation] = {}
         for episode in read_episodes(folder / "episodes.jsonl"):
-            cell = Cell.of(episode)
-            if (row := found.get(key := cell.key)) is None:
-                shelf, record = Shelf(_source_name(folder, cell), cell.step), manifest[key]
+            row_id = RowId.of(episode)
+            if (row := found.get(key := row_id.key)) is None:
+                group, record = TranscriptGroup(_source_name(folder, row_id), row_id.step), manifest[key]
                 fingerprint = Fingerprint(**record["fingerprint"])
-                row = found[key] = Evaluation(folder, cell, record["settings"], fingerprint, record["baselines"], shelf)
-                row.training = Training.of(str(cell.run), record["run"]) if "run" in record else None
-            digest = Digest.of(episode)
+                row = found[key] = Evaluation(
+                    folder, row_id, record["settings"], fingerprint, record["baselines"], group
+                )
+                # Format version 1 does not record the mode's traits.
+                row.keeps_history = record.get("keeps_history", row_id.mode in ("full", "full-beliefs", "both"))
+                row.training = Training.of(str(row_id.run), record["run"]) if "run" in record else None
+            digest = EpisodeStats.of(episode)
             row.episodes[row.settings["seed"], episode.index, digest.result.task] = digest
             row.env_metrics.update(episode.metrics)
-            row.shelf.add(episode)
+            row.group.add(episode)
         rows = [found[key] for key in manifest if key in found]
         for row in rows:
             results = settled([one.result for one in row.episodes.values()])
             row.episodes = {key: replace(one, result=r) for (key, one), r in zip(row.episodes.items(), results)}
         run = _holder(folder)
         if run and run.path not in self.runs:
-            self.runs[run.path] = _training(run)
+            self.runs[run.path] = Training.of(run.name, run.info())
         self.evaluations += rows
-        self.shelves += [row.shelf for row in rows if row.shelf.packs()]
+        self.groups += [row.group for row in rows if row.group.packs()]
 
     def _find_runs(self) -> None:
         """Joins evaluations to their runs by id, or in format version 1, by where they lie and by name."""
         by_id = {run.id: run for run in self.runs.values()}
-        rows = [row for row in self.evaluations if row.cell.run and not row.training]
+        rows = [row for row in self.evaluations if row.row_id.run and not row.training]
         for row in self.evaluations:
             row.training = row.training and by_id.get(row.training.id, row.training)
         by_name = grouped(self.runs.values(), lambda run: run.name)
         for place, neighbours in grouped(rows, lambda row: row.folder.parent.parent).items():
-            own, names = self.runs.get(place), {row.cell.run for row in neighbours}
+            own, names = self.runs.get(place), {row.row_id.run for row in neighbours}
             for row in neighbours:
                 if own:
-                    row.training = own if len(names) == 1 or row.cell.run == own.name else None
-                elif len(named := by_name[row.cell.run or ""]) == 1:
+                    row.training = own if len(names) == 1 or row.row_id.run == own.name else None
+                elif len(named := by_name[row.row_id.run or ""]) == 1:
                     row.training = named[0]
-
-
-def _training(run: Run) -> Training:
-    return Training.of(run.name, run.info())
 
 
 def _holder(folder: Path) -> Run | None:
@@ -165,7 +224,7 @@ def _holder(folder: Path) -> Run | None:
     return run if folder.parent.name == "eval" and run.exists else None
 
 
-def _source_name(folder: Path, cell: Cell) -> str:
+def _source_name(folder: Path, row_id: RowId) -> str:
     run = _holder(folder)
-    who = [run.name if run else cell.run] if cell.run else [cell.env, Path(cell.model).name, cell.mode]
-    return " · ".join([*map(str, who), folder.name, *(f"{name}={value}" for name, value in cell.variant.items())])
+    who = [run.name if run else row_id.run] if row_id.run else [row_id.env, Path(row_id.model).name, row_id.mode]
+    return " · ".join([*map(str, who), folder.name, *(f"{name}={value}" for name, value in row_id.variant.items())])

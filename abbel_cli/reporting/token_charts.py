@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from abbel_cli.reporting.charts import Chart, Panel, Series, chart
-from abbel_cli.reporting.grouping import grouped
-from abbel_cli.reporting.results import Arena, Point, Replicate
+from abbel_cli.reporting.results import Point, Replicate, TaskSet
+from abbel_cli.util.sequences import grouped
 
 _SECTION = "Tokens by turn"
-_BELIEF_ALONE = ("abbel", "mem1")
 _CURVES = {
     "context": ("Context tokens", "The turn's longest prompt."),
     "belief": ("Belief tokens", "The belief written after the turn."),
@@ -19,17 +18,17 @@ _CURVES = {
 }
 
 
-def token_charts(arenas: Sequence[Arena]) -> Iterator[Chart]:
+def token_charts(task_sets: Sequence[TaskSet]) -> Iterator[Chart]:
     charts = {
-        name: chart(f"{name}_by_turn", _SECTION, title, caption, (_by_turn(arena, name) for arena in arenas))
+        name: chart(f"{name}_by_turn", _SECTION, title, caption, (_by_turn(task_set, name) for task_set in task_sets))
         for name, (title, caption) in _CURVES.items()
     }
     if not charts["belief_reasoning"].panels:
         del charts["action_reasoning"]  # It would repeat the sum.
     yield from charts.values()
-    panels = [_against_history(arena) for arena in arenas]
-    if len({arena.env for arena, panel in zip(arenas, panels) if panel}) > 1:
-        panels.append(_ratios(arenas))
+    panels = [_against_history(task_set) for task_set in task_sets]
+    if len({task_set.env for task_set, panel in zip(task_sets, panels) if panel}) > 1:
+        panels.append(_ratios(task_sets))
     caption = "For settings that act from the belief alone. The history's tokens are estimated from its characters."
     yield chart("belief_against_history", _SECTION, "Belief against history", caption, panels)
 
@@ -38,34 +37,34 @@ def _series(point: Point, name: str) -> Series:
     return Series(point.label, dict(point.curve(name).items()))
 
 
-def _by_turn(arena: Arena, name: str) -> Panel | None:
-    series = [_series(point, name) for point in arena.last()]
+def _by_turn(task_set: TaskSet, name: str) -> Panel | None:
+    series = [_series(point, name) for point in task_set.last()]
     series = [one for one in series if any(estimate.mean for estimate in one.points.values())]
     if all(len(one.points) < 2 for one in series):
         return None
-    return Panel(arena.title, "turn", "tokens", series, from_zero=True)
+    return Panel(task_set.title, "turn", "tokens", series, from_zero=True)
 
 
-def _believers(arena: Arena) -> list[Point]:
-    return [point for point in arena.last() if point.first.cell.mode in _BELIEF_ALONE]
+def _believers(task_set: TaskSet) -> list[Point]:
+    return [point for point in task_set.last() if not point.first.keeps_history]
 
 
-def _against_history(arena: Arena) -> Panel | None:
-    if not (points := _believers(arena)):
+def _against_history(task_set: TaskSet) -> Panel | None:
+    if not (points := _believers(task_set)):
         return None
     history = Series("history", _series(_merged("history", points), "history").points, "reference")
     series = [*(_series(point, "belief") for point in points), history]
-    return Panel(arena.title, "turn", "tokens", series, from_zero=True) if len(history.points) > 1 else None
+    return Panel(task_set.title, "turn", "tokens", series, from_zero=True) if len(history.points) > 1 else None
 
 
-def _ratios(arenas: Sequence[Arena]) -> Panel:
-    settings = grouped((point for arena in arenas for point in _believers(arena)), lambda point: point.label)
+def _ratios(task_sets: Sequence[TaskSet]) -> Panel:
+    settings = grouped((point for task_set in task_sets for point in _believers(task_set)), lambda point: point.label)
     series = [_series(_merged(label, points), "belief_ratio") for label, points in settings.items()]
     return Panel("all together", "turn", "belief ÷ history", series, from_zero=True)
 
 
 def _merged(label: str, points: Sequence[Point]) -> Point:
-    """The episodes of several points as one, still told apart by seed."""
+    """Returns the episodes of several points as one, still told apart by seed."""
     merged = Point(label, points[0].first)
     for replicate in (replicate for point in points for replicate in point.replicates.values()):
         episodes = merged.replicates.setdefault(replicate.seed, Replicate(replicate.seed)).episodes

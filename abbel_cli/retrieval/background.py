@@ -12,12 +12,12 @@ from typing import Any
 import psutil
 from pydantic import BaseModel, ValidationError
 
-from abbel_cli import files
-from abbel_cli.data.cache import cache_folder, one_at_a_time
-from abbel_cli.errors import AbbelError, UserError
-from abbel_cli.progress import Progress
+from abbel_cli.retrieval.base import ServerSettings
 from abbel_cli.retrieval.client import RetrieverClient
-from abbel_cli.retrieval.settings import ServerSettings
+from abbel_cli.util import files
+from abbel_cli.util.errors import AbbelError, UserError
+from abbel_cli.util.files import cache_folder, exclusive
+from abbel_cli.util.progress import Progress
 
 _STOP_PATIENCE_S = 10
 
@@ -65,14 +65,14 @@ async def status(port: int, key_env: str | None = None) -> dict[str, Any] | None
 
 
 async def up(settings: ServerSettings, progress: Progress) -> dict[str, Any]:
-    """Build the index if need be, start the server, and return its status once it answers queries."""
+    """Builds the index if need be, starts the server, and returns its status once it answers queries."""
     from abbel_cli.retrieval.indexes import find_or_build
     from abbel_cli.retrieval.server import listen
 
     port, client = settings.port, RetrieverClient(settings.url, settings.key_env)
     other = f"Port {port} already has a retriever with other settings or passages; "
     other += f"stop it with `abbel retriever down --port {port}`, or pass another --port."
-    with one_at_a_time(_file(port, "json")):
+    with exclusive(_file(port, "json")):
         if (record := Record.running(port)) is None:
             listen(settings).close()
         elif record.settings != settings:
@@ -130,7 +130,7 @@ def _lines(log: Path) -> list[str]:
 
 
 def down(port: int) -> bool:
-    """Stop the server that `up` started on this port, and nothing else. False if there is none."""
+    """Stops the server that `up` started on this port, and nothing else. False if there is none."""
     if record := Record.running(port):
         with suppress(psutil.NoSuchProcess):
             process, deadline = psutil.Process(record.pid), time.monotonic() + _STOP_PATIENCE_S

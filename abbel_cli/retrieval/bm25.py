@@ -14,9 +14,9 @@ import numpy as np
 import Stemmer
 from bm25s.stopwords import STOPWORDS_EN
 
-from abbel_cli.progress import Progress
 from abbel_cli.retrieval.base import Hit
 from abbel_cli.retrieval.corpus import Corpus
+from abbel_cli.util.progress import Progress
 
 K1, B = 0.9, 0.4
 CHUNK = 2**14
@@ -62,7 +62,7 @@ class Bm25Index:
         return [self._search(query, topk) for query in queries]
 
     def _search(self, query: str, topk: int) -> list[Hit]:
-        """Passages that share no word with the query are left out. Of equal scores, the earlier passage wins."""
+        """Returns the best passages that share a word with the query. Of equal scores, the earlier passage wins."""
         stems = self._stemmer.stemWords([word for word in self._words(query) if word not in self._stop_words])
         if not (terms := self._model.get_tokens_ids(stems)):
             return []
@@ -120,7 +120,7 @@ class _Counts:
 
 
 def build(corpus: Corpus, folder: Path, progress: Progress) -> None:
-    """The matrix that `bm25s.BM25.index` makes, a chunk at a time. That method holds every token in Python lists."""
+    """Builds the matrix of `bm25s.BM25.index` a chunk at a time. That method holds every token in Python lists."""
     vocabulary, chunks = _Terms(), []
     progress.begin("Building the BM25 index", math.ceil(len(corpus) / CHUNK))
     for passages in corpus.chunks(CHUNK):

@@ -5,13 +5,12 @@ import json
 import random
 from collections.abc import Callable, Sequence
 from typing import Any, Self
-from urllib.parse import urlsplit
 
 import aiohttp
 
-from abbel_cli.errors import ServiceError, UserError, first_line
-from abbel_cli.retrieval.base import Hit
-from abbel_cli.retrieval.settings import MAX_QUERY_CHARACTERS, read_token
+from abbel_cli.retrieval.base import MAX_QUERY_CHARACTERS, Hit
+from abbel_cli.util.errors import ServiceError, UserError, first_line
+from abbel_cli.util.urls import check_url, excerpt, read_key
 
 ATTEMPTS = 8
 BACKOFF_S = 0.5
@@ -23,14 +22,8 @@ class RetrieverClient:
     """Use as an async context manager. The URL may end in /retrieve or not."""
 
     def __init__(self, url: str, key_env: str | None = None) -> None:
-        try:
-            parts = urlsplit(url)
-            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
-            valid = False
-        if not valid:
-            raise UserError(f"{url!r} is not a URL; write it like http://127.0.0.1:8013.")
-        self.url, self._token = url.rstrip("/").removesuffix("/retrieve"), read_token(key_env)
+        check_url(url, "http://127.0.0.1:8013")
+        self.url, self._token = url.rstrip("/").removesuffix("/retrieve"), read_key(key_env)
 
     async def __aenter__(self) -> Self:
         self._http = aiohttp.ClientSession(
@@ -58,7 +51,7 @@ class RetrieverClient:
         raise ServiceError(f"The retriever at {self.url} failed {ATTEMPTS} times, the last with: {cause}")
 
     async def search_once(self, query: str, topk: int) -> list[Hit]:
-        """For a first query, where a failure more likely means a wrong address than an outage."""
+        """Searches without retries, since a first query's failure more likely means a wrong address than an outage."""
         try:
             return (await self._search([query], topk))[0]
         except _FAILURES as error:
@@ -67,7 +60,7 @@ class RetrieverClient:
             ) from None
 
     async def health(self) -> dict[str, Any] | None:
-        """What one of abbel's own servers says of itself; None if nothing of the kind answers promptly."""
+        """Returns what one of abbel's own servers says of itself; None if nothing of the kind answers promptly."""
         try:
             async with asyncio.timeout(3):
                 about = json.loads(await self._request("GET", "health", missing_is_outage=True))
@@ -84,7 +77,7 @@ class RetrieverClient:
         except (ValueError, LookupError, TypeError, AttributeError):
             found = None
         if found is None or len(found) != len(queries):
-            raise ServiceError(f"no passages in the reply: {self._excerpt(text)}")
+            raise ServiceError(f"no passages in the reply: {excerpt(text, self._token)}")
         return found
 
     async def _request(self, verb: str, route: str, body: Any = None, missing_is_outage: bool = False) -> str:
@@ -92,18 +85,14 @@ class RetrieverClient:
             status, text = response.status, await response.text("utf-8", errors="replace")
         if status == 200:
             return text
-        said = f"HTTP {status}: {self._excerpt(text)}"
+        said = f"HTTP {status}: {excerpt(text, self._token)}"
         if status in (408, 429) or status >= 500 or (missing_is_outage and status != 401):
             raise ServiceError(said)
         raise UserError(f"The retriever at {self.url} refused a request ({said}); check its address and token.")
 
-    def _excerpt(self, text: str) -> str:
-        text = text.replace(self._token, "[token]") if self._token else text
-        return "".join(filter(str.isprintable, " ".join(text.split())[:200]))
-
 
 def _hits(entries: list[dict[str, Any]]) -> list[Hit]:
-    """Search-R1's server fills a short list by repeating a passage, and its BM25 passages have no id."""
+    """Reads a server's hits. Search-R1's fills a short list by repeating a passage, and its BM25 ones have no id."""
     hits: dict[tuple[str, str], Hit] = {}
     for entry in entries:
         name, text = str(entry["document"].get("id", "")), entry["document"]["contents"]

@@ -11,13 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
-from abbel_cli import files
-from abbel_cli.data.archives import unpacked
-from abbel_cli.data.cache import cache_for, one_at_a_time
-from abbel_cli.data.records import Row, lines_of, open_bytes, parse_line, read_records
-from abbel_cli.errors import ServiceError, UserError
-from abbel_cli.progress import Progress
 from abbel_cli.retrieval.base import CORPUS_FILE, Passage, contents
+from abbel_cli.util import files
+from abbel_cli.util.errors import ServiceError, UserError
+from abbel_cli.util.files import cache_for, exclusive
+from abbel_cli.util.progress import Progress
+from abbel_cli.util.readers import Record, lines_of, open_bytes, parse_line, read_records, unpacked
 
 FORMAT = 2
 """Of the cached copy and offsets, which are made again when it changes."""
@@ -35,7 +34,7 @@ class Corpus:
         is_table = path.name.lower().removesuffix(".gz").endswith(_TABLES)
         self._lines = self.cache / CORPUS_FILE if is_table or path.suffix.lower() in (".gz", ".tar") else path
         record = self.cache / "corpus.json"
-        with one_at_a_time(record):
+        with exclusive(record):
             if not record.exists() or json.loads(record.read_bytes())["stamp"] != stamp:
                 progress.begin(f"Checking {path.name}")
                 record.unlink(missing_ok=True)
@@ -56,7 +55,7 @@ class Corpus:
         return _passage("", parse_line("", os.pread(self._file, end - start, start)), row)
 
     def chunks(self, size: int) -> Iterator[list[str]]:
-        """Every passage's contents, in order."""
+        """Yields every passage's contents, in order."""
         for start in range(0, len(self), size):
             self.check_unchanged()
             yield [self[row]["contents"] for row in range(start, min(start + size, len(self)))]
@@ -66,7 +65,7 @@ class Corpus:
             raise ServiceError(f"{self.path} was edited while in use; start the retriever again.")
 
     def _copy(self, is_table: bool) -> None:
-        with files.published(self._lines) as draft, draft.open("wb") as copy:
+        with files.atomic_write(self._lines) as draft, draft.open("wb") as copy:
             if is_table:
                 for row, (where, values) in enumerate(read_records(self.path, ["contents", "text"])):
                     copy.write(json.dumps(_passage(where, values, row)).encode() + b"\n")
@@ -75,7 +74,7 @@ class Corpus:
                     shutil.copyfileobj(content, copy)
 
     def _scan(self) -> str:
-        """Check every line and store where it starts. Returns a digest of the passages' text alone."""
+        """Checks every line and store where it starts. Returns a digest of the passages' text alone."""
         offsets, position, digest = array("q"), 0, hashlib.sha256()
         with self._lines.open("rb") as lines:
             for number, line in enumerate(lines_of(self.path, lines), 1):
@@ -91,7 +90,7 @@ class Corpus:
         if not offsets:
             raise UserError(f"{self.path} holds no passages; pass a file with one on each line.")
         offsets.append(position)
-        with files.published(self.cache / "offsets.npy") as draft, draft.open("wb") as file:
+        with files.atomic_write(self.cache / "offsets.npy") as draft, draft.open("wb") as file:
             np.save(file, np.frombuffer(offsets, np.int64))
         return digest.hexdigest()
 
@@ -104,7 +103,7 @@ def _stamp(status: os.stat_result) -> list[int]:
     return [status.st_size, status.st_mtime_ns]
 
 
-def _passage(where: str, values: Row, row: int) -> Passage:
+def _passage(where: str, values: Record, row: int) -> Passage:
     values = values if "contents" in values else {name.strip().lower(): value for name, value in values.items()}
     text = values.get("contents")
     if text is None and isinstance(values.get("text"), str):

@@ -10,12 +10,11 @@ import numpy as np
 import psutil
 import torch
 
-from abbel_cli.errors import UserError, first_line
-from abbel_cli.progress import Progress
-from abbel_cli.retrieval.base import Hit, in_units
+from abbel_cli.retrieval.base import MAX_TOPK, Hit, in_units
 from abbel_cli.retrieval.corpus import Corpus
 from abbel_cli.retrieval.encoder import Encoder
-from abbel_cli.retrieval.settings import MAX_TOPK
+from abbel_cli.util.errors import UserError, first_line
+from abbel_cli.util.progress import Progress
 
 VECTORS = "vectors.faiss"
 MIN_TO_COMPRESS = 1000
@@ -30,7 +29,7 @@ class DenseIndex:
     method = "dense"
 
     def __init__(self, path: Path, corpus: Corpus, encoder: Encoder, nprobe: int) -> None:
-        """`path` is a folder that `build` wrote, or any FAISS file whose row i is passage i."""
+        """Opens a folder that `build` wrote, or any FAISS file whose row i is passage i."""
         self.corpus, self.encoder, self.size = corpus, encoder, len(corpus)
         self._index = index = _read(path / VECTORS if path.is_dir() else path)
         if index.ntotal != len(corpus):
@@ -63,7 +62,7 @@ class DenseIndex:
         ]
 
     def _passes_spot_check(self) -> bool:
-        """A bare FAISS file does not say what it was built from, so some passages are encoded again."""
+        """Encodes some passages again and compares, since a bare FAISS file does not say what it was built from."""
         rows = np.unique(np.linspace(0, self.size - 1, _SPOT_CHECKS).astype(np.int64))
         vectors = self.encoder.encode([self.corpus[row]["contents"] for row in rows], "passage")
         if isinstance(self._index, faiss.IndexFlat | faiss.IndexHNSWFlat):
@@ -86,7 +85,7 @@ def _read(file: Path) -> Any:
 
 
 def _gpus_can_search() -> bool:
-    """Whether FAISS has code for every card. On any other, its first search would abort the process."""
+    """Returns whether FAISS has code for every card. On any other, its first search would abort the process."""
     cards = [torch.cuda.get_device_capability(card) for card in range(torch.cuda.device_count())]
     return bool(faiss.get_num_gpus() and cards) and all(_OLDEST_CARD <= card <= _NEWEST_CARD for card in cards)
 
@@ -103,7 +102,7 @@ def _on_gpus(index: Any) -> Any:
 
 
 def _signed_by(encoder: Encoder, folder: Path) -> bool:
-    """The same weights agree to four digits in any precision, wherever they are stored."""
+    """Returns whether the encoder built the index. The same weights agree to four digits in any precision."""
     return bool(np.load(folder / _SIGNATURE) @ encoder.encode([_SIGNED_TEXT], "passage")[0] > 0.998)
 
 

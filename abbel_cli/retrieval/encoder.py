@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from transformers import AutoModel, AutoTokenizer
 
-from abbel_cli.errors import UserError, first_line
 from abbel_cli.models.machine import Machine
 from abbel_cli.models.source import ModelSource
+from abbel_cli.util.errors import UserError, first_line
 
 MAX_TOKENS = 256
 
@@ -47,7 +47,7 @@ class Encoder:
         return vectors
 
     def _batches(self, lengths: list[int]) -> Iterator[list[int]]:
-        """Places of texts of like length, longest first. A batch is cut where that saves more than a pass costs."""
+        """Yields batches of like length, longest first. A batch is cut where that saves more than a pass costs."""
         order = np.argsort(lengths, kind="stable")[::-1]
         while len(order):
             sizes = np.array([lengths[place] for place in order[: self._batch_tokens // lengths[order[0]]]])

@@ -8,15 +8,14 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import psutil
 
-from abbel_cli import files
-from abbel_cli.data.cache import one_at_a_time
-from abbel_cli.errors import UserError, first_line, require
-from abbel_cli.progress import Progress
-from abbel_cli.retrieval.base import Index, memory_note
+from abbel_cli.retrieval.base import DEFAULT_ENCODER, Index, IndexSettings, memory_note
 from abbel_cli.retrieval.corpus import Corpus
-from abbel_cli.retrieval.settings import DEFAULT_ENCODER, IndexSettings
-from abbel_cli.seeds import derive_seed
-from abbel_cli.threads import in_background
+from abbel_cli.util import files
+from abbel_cli.util.concurrency import in_background
+from abbel_cli.util.errors import UserError, first_line, require
+from abbel_cli.util.files import exclusive, read_manifest
+from abbel_cli.util.hashing import derive_seed
+from abbel_cli.util.progress import Progress
 
 if TYPE_CHECKING:
     from abbel_cli.retrieval.encoder import Encoder
@@ -71,7 +70,7 @@ class StoredIndex:
     def build(self, corpus: Corpus, progress: Progress) -> None:
         manifest = {"format": FORMAT, "method": self.kind, "passages": len(corpus), "corpus": corpus.digest}
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with files.published(self.path) as draft:
+        with files.atomic_write(self.path) as draft:
             draft.mkdir()
             if self.kind == "bm25":
                 from abbel_cli.retrieval import bm25
@@ -87,7 +86,7 @@ class StoredIndex:
 
 
 def _read_ahead(parts: list[Path]) -> None:
-    """Into the page cache, while the encoder loads. A search would fault the vectors in a few pages at a time."""
+    """Reads the files into the page cache while the encoder loads. A search would fault them in slowly."""
     block = bytearray(2**24)
     for part in parts:
         with part.open("rb", buffering=0) as file:
@@ -96,7 +95,7 @@ def _read_ahead(parts: list[Path]) -> None:
 
 
 def find_or_build(settings: IndexSettings, progress: Progress) -> StoredIndex:
-    """An index in the cache follows its corpus. One that the user named is never replaced, only refused."""
+    """Returns the index. One in the cache follows its corpus; one that the user named is refused, never replaced."""
     named, encoder = settings.index, settings.encoder or DEFAULT_ENCODER
     method = settings.method or ("dense" if settings.encoder or settings.compression else None)
     corpus = Corpus(settings.corpus, progress) if settings.corpus else None
@@ -115,8 +114,9 @@ def find_or_build(settings: IndexSettings, progress: Progress) -> StoredIndex:
     cached = f"dense-{settings.compression or 'flat'}-{derive_seed(encoder):016x}" if method == "dense" else "bm25"
     stored = StoredIndex(named or corpus.cache / cached, method or "bm25", corpus, settings, encoder)
     path = stored.path
-    with one_at_a_time(path):
-        if not named and path.exists() and _is_outdated(_manifest(path), corpus):
+    with exclusive(path):
+        old = _manifest(path) if not named and path.exists() else None
+        if old and (old["corpus"] != corpus.digest or (old["method"] == "bm25" and old["format"] < FORMAT)):
             files.remove(path)
         if not path.exists() or not any(path.iterdir()):
             stored.build(corpus, progress)
@@ -133,19 +133,9 @@ def find_or_build(settings: IndexSettings, progress: Progress) -> StoredIndex:
     return stored
 
 
-def _is_outdated(manifest: dict[str, Any], corpus: Corpus) -> bool:
-    return manifest["corpus"] != corpus.digest or (manifest["method"] == "bm25" and manifest["format"] < FORMAT)
-
-
 def _manifest(folder: Path) -> dict[str, Any]:
-    try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        version, _, _ = manifest["format"], manifest["method"], manifest["corpus"]
-    except (OSError, ValueError, KeyError, TypeError):
-        raise UserError(f"{folder} holds other files than an index; name a new or empty folder as --index.") from None
-    if version not in range(1, FORMAT + 1):
-        raise UserError(f"The index {folder} has format {version} and this abbel reads {FORMAT}; delete it to rebuild.")
-    return manifest
+    complaint = f"{folder} holds other files than an index; name a new or empty folder as --index."
+    return read_manifest(folder / MANIFEST, FORMAT, ("method", "corpus"), complaint)
 
 
 def _expect(path: Path, setting: str, found: str | None, wanted: str | None) -> None:

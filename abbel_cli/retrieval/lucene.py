@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from abbel_cli.errors import UserError, first_line, require
 from abbel_cli.retrieval.base import Hit, Passage
 from abbel_cli.retrieval.corpus import Corpus
+from abbel_cli.util.errors import UserError, first_line, require
 
 
 class LuceneIndex:
     method = "bm25"
 
     def __init__(self, folder: Path, corpus: Corpus | None) -> None:
-        """An index that stores no text needs its corpus, with row numbers as ids."""
+        """Opens the index. One that stores no text needs its corpus, with row numbers as ids."""
         self._searcher, self._corpus = open_searcher(folder), corpus
         self.size = int(self._searcher.num_docs)
         first = self._searcher.doc(0)

@@ -1,13 +1,13 @@
 """An index behind a queue: concurrent queries are searched together, and repeats come from a cache."""
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from itertools import islice
 
-from abbel_cli.errors import ServiceError, first_line
-from abbel_cli.retrieval.base import Hit, Index
-from abbel_cli.retrieval.settings import MAX_QUERY_CHARACTERS
+from cachetools import LRUCache
+
+from abbel_cli.retrieval.base import MAX_QUERY_CHARACTERS, Hit, Index
+from abbel_cli.util.errors import ServiceError, first_line
 
 MAX_BATCH = 512
 MAX_WAITING = 65_536
@@ -22,8 +22,7 @@ class Searcher:
     def __init__(self, index: Index) -> None:
         self.index = index
         self.counts = {"queries": 0, "repeats": 0, "batches": 0}
-        self._cache: OrderedDict[Key, list[Hit]] = OrderedDict()
-        self._cached_hits = 0
+        self._cache: LRUCache[Key, list[Hit]] = LRUCache(CACHED_HITS, lambda hits: max(len(hits), 1))
         self._waiting: dict[Key, list[asyncio.Future[list[Hit]]]] = {}
         self._worker: asyncio.Task[None] | None = None
 
@@ -42,14 +41,13 @@ class Searcher:
         self.counts["queries"] += 1
         self.counts["repeats"] += key in self._cache or key in self._waiting
         if key in self._cache:
-            self._cache.move_to_end(key)
             answer.set_result(self._cache[key])
         else:
             self._waiting.setdefault(key, []).append(answer)
         return answer
 
     async def _work(self) -> None:
-        """No query waits for company: a batch is whatever arrived while the last one was searched."""
+        """Searches in batches. No query waits for company: a batch is whatever arrived during the last one."""
         while self._waiting:
             seen = 0
             while seen < len(self._waiting) < MAX_BATCH or not seen:
@@ -64,7 +62,7 @@ class Searcher:
                     answer.set_exception(ServiceError(f"The search failed: {first_line(error)}"))
                 continue
             for key, hits in zip(batch, found):
-                self._remember(key, kept := hits[: key[1]])
+                self._cache[key] = kept = hits[: key[1]]
                 for answer in self._answers(key):
                     answer.set_result(kept)
 
@@ -75,10 +73,3 @@ class Searcher:
 
     def _answers(self, key: Key) -> list[asyncio.Future[list[Hit]]]:
         return [answer for answer in self._waiting.pop(key) if not answer.cancelled()]
-
-    def _remember(self, key: Key, hits: list[Hit]) -> None:
-        self._cache[key] = hits
-        self._cached_hits += key[1]
-        while self._cached_hits > CACHED_HITS:
-            (_, topk), _ = self._cache.popitem(last=False)
-            self._cached_hits -= topk

@@ -12,19 +12,12 @@ from fastapi import FastAPI, HTTPException, Request, Response
 from pydantic import BaseModel, Field, ValidationError
 from starlette.requests import ClientDisconnect
 
-from abbel_cli.errors import ServiceError, UserError
-from abbel_cli.progress import Progress
+from abbel_cli.retrieval.base import MAX_BODY_BYTES, MAX_HITS, MAX_QUERIES, MAX_TOPK, ServerSettings, is_loopback
 from abbel_cli.retrieval.indexes import find_or_build
 from abbel_cli.retrieval.searcher import Searcher
-from abbel_cli.retrieval.settings import (
-    MAX_BODY_BYTES,
-    MAX_HITS,
-    MAX_QUERIES,
-    MAX_TOPK,
-    ServerSettings,
-    is_loopback,
-    read_token,
-)
+from abbel_cli.util.errors import ServiceError, UserError
+from abbel_cli.util.progress import Progress
+from abbel_cli.util.urls import read_key
 
 
 class Query(BaseModel):
@@ -34,7 +27,7 @@ class Query(BaseModel):
 
 
 def make_app(searcher: Searcher, settings: ServerSettings, about: dict[str, Any]) -> FastAPI:
-    token = read_token(settings.key_env)
+    token = read_key(settings.key_env)
 
     def admit(request: Request) -> None:
         if token:
@@ -103,7 +96,7 @@ def listen(settings: ServerSettings) -> socket.socket:
 
 
 def load_app(settings: ServerSettings, progress: Progress) -> FastAPI:
-    read_token(settings.key_env)
+    read_key(settings.key_env)
     stored = find_or_build(settings, progress)
     index = stored.load(progress)
     index.search(["ready"], 1)
@@ -114,7 +107,7 @@ def load_app(settings: ServerSettings, progress: Progress) -> FastAPI:
 
 
 def serve(app: FastAPI, listener: socket.socket) -> None:
-    """Until SIGINT or SIGTERM. Idle connections outlast those of clients, so that none is closed as it is reused."""
+    """Serves until a signal. Idle connections outlast those of clients, so that none is closed as it is reused."""
     config = uvicorn.Config(
         app,
         log_level="warning",

@@ -1,1 +1,1 @@
-"""The run folder, its checkpoints and what watches them."""
+"""Recipes, the run folder, its checkpoints and what watches them."""

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from abbel_cli.files import discard, flush, published, remove, write_text
+from abbel_cli.util.files import atomic_write, discard, flush, remove, write_text
 
 OPTIMIZER = "optimizer"
 _INTERIM = "interim"
@@ -26,7 +26,7 @@ class Checkpoints:
         return self.folder / f"step_{step}"
 
     def steps(self, interim: bool = False) -> list[int]:
-        """An interim checkpoint is one saved on an interruption, only to continue from."""
+        """Returns the saved steps. An interim checkpoint is one saved on an interruption, only to continue from."""
         found = (re.fullmatch(r"step_(0|[1-9]\d*)", path.name) for path in self.folder.glob("step_*"))
         return sorted(
             step for match in found if match for step in [int(match[1])] if interim or not self.is_interim(step)
@@ -52,9 +52,9 @@ class Checkpoints:
 
     @contextmanager
     def writing(self, step: int, base: str, interim: bool = False) -> Iterator[Path]:
-        """`base` is the fingerprint of the model that the checkpoint was trained from."""
+        """Yields the folder to write a checkpoint to. `base` is the fingerprint of its starting model."""
         self.folder.mkdir(exist_ok=True)
-        with published(self.path(step)) as draft:
+        with atomic_write(self.path(step)) as draft:
             draft.mkdir()
             (draft / _BASE).write_text(base)
             if interim:
@@ -64,7 +64,7 @@ class Checkpoints:
         self.note_saved(step)
 
     def prune(self, keep: int | None, all_optimizers: bool, spared: Collection[int | None]) -> None:
-        """Keep step 0, the latest, the `spared`, and the newest `keep`; by default only the latest can be resumed."""
+        """Keeps step 0, the latest, the `spared`, and the newest `keep`; by default only the latest can be resumed."""
         for abandoned in [*self.folder.glob(".*.partial"), *self.folder.glob("step_*/.*.partial")]:
             if abandoned.parent not in (self.path(step) for step in spared if step is not None):
                 discard(abandoned)
@@ -77,5 +77,5 @@ class Checkpoints:
                 remove(self.path(step) / OPTIMIZER)
 
     def mark_best(self, step: int) -> None:
-        with published(self.folder.parent / "best") as link:
+        with atomic_write(self.folder.parent / "best") as link:
             link.symlink_to(self.path(step).relative_to(self.folder.parent))

@@ -3,27 +3,27 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from abbel_cli.agent.episode_files import episode_line
-from abbel_cli.agent.records import Episode
-from abbel_cli.errors import UserError
-from abbel_cli.files import complete_lines, discard, flush, is_claimed, published, write_text
+from abbel_cli.core.episode_files import episode_line
+from abbel_cli.core.records import Episode
 from abbel_cli.runs.checkpoints import Checkpoints
 from abbel_cli.runs.fingerprint import Fingerprint
-from abbel_cli.secrets import mask
-from abbel_cli.settings.paths import relocated_values
-from abbel_cli.settings.recipe import FORMAT_1_SETTINGS, RUN_MARKER, Recipe, load_recipe
-from abbel_cli.settings.yaml_file import to_yaml
+from abbel_cli.runs.paths import relocated_values
+from abbel_cli.runs.recipe import FORMAT_1_SETTINGS, RUN_MARKER, Recipe, load_recipe
+from abbel_cli.util.errors import UserError
+from abbel_cli.util.files import atomic_write, complete_lines, discard, flush, is_locked, read_manifest, write_text
+from abbel_cli.util.plugins import installed_versions
+from abbel_cli.util.secrets import mask
+from abbel_cli.util.yaml_file import to_yaml
 
 FORMAT = 2
 _HELD = "unvalidated.json"
-_PACKAGES = ("abbel", "torch", "transformers", "peft", "vllm", "flash-attn")
+RECORDED_PACKAGES = ("abbel", "torch", "transformers", "peft", "vllm", "flash-attn")
 
 
 class Run:
@@ -41,14 +41,14 @@ class Run:
 
     @classmethod
     def holding(cls, checkpoint: Path) -> tuple["Run | None", int | None]:
-        """The run that a checkpoint folder lies in, and its step."""
+        """Returns the run that a checkpoint folder lies in, and its step."""
         folder = checkpoint.resolve()
         run, step = cls(folder.parent.parent), re.fullmatch(r"step_(\d+)", folder.name)
         return (run, int(step[1])) if step and folder.parent.name == "checkpoints" and run.exists else (None, None)
 
     @property
     def is_training(self) -> bool:
-        return is_claimed(self.path)
+        return is_locked(self.path)
 
     @property
     def name(self) -> str:
@@ -60,7 +60,7 @@ class Run:
 
     def info(self) -> dict[str, Any]:
         """Returns the format version, an id, package versions, the settings and the fingerprint."""
-        manifest = read_manifest(self.path / RUN_MARKER)
+        manifest = read_manifest(self.path / RUN_MARKER, FORMAT)
         return upgraded(manifest, manifest.get("model"))
 
     def settings(self) -> dict[str, Any]:
@@ -72,7 +72,7 @@ class Run:
 
     def describe(self, settings: Mapping[str, Any], fingerprint: Fingerprint, anew: bool) -> None:
         """Writes `run.json`, and a copy of the user's code. Unless it begins `anew`, the run keeps its id."""
-        origin = {"id": uuid4().hex, "packages": dict(_versions())} if anew else self.info()
+        origin = {"id": uuid4().hex, "packages": installed_versions(RECORDED_PACKAGES)} if anew else self.info()
         info = {**origin, "format": FORMAT, "fingerprint": asdict(fingerprint), "settings": settings}
         write_text(self.path / RUN_MARKER, json.dumps(info, indent=2))
         if anew:
@@ -81,7 +81,7 @@ class Run:
             root = os.path.commonpath([file.parent for file in files])
             for file in files:
                 (copy := self.path / "code" / file.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
-                with published(copy) as draft:
+                with atomic_write(copy) as draft:
                     draft.write_bytes(os.fsencode(mask(os.fsdecode(file.read_bytes()))))
 
     def write_recipe(self, values: Mapping[str, Any]) -> None:
@@ -118,7 +118,7 @@ class Run:
         flush(self.path / "metrics.jsonl")
 
     def rewind(self, step: int) -> None:
-        """Forget the logs of steps that no checkpoint holds. They will be trained again."""
+        """Forgets the logs of steps that no checkpoint holds. They will be trained again."""
         kept = [line for line in self.metrics() if line["step"] <= step]
         write_text(self.path / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in kept))
         if (held := self.held()) and (held["step"] != step or any(line["step"] == step for line in kept)):
@@ -131,17 +131,6 @@ class Run:
         return load_recipe(str(self.path / "recipe.yaml"), trust_code, env)
 
 
-def read_manifest(file: Path) -> dict[str, Any]:
-    try:
-        manifest = json.loads(file.read_bytes())
-        newer = manifest["format"] > FORMAT
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{file} was not written by abbel, or is damaged; use another folder.") from None
-    if newer:
-        raise UserError(f"{file.parent} has format version {manifest['format']}; upgrade abbel to open it.")
-    return manifest
-
-
 def upgraded(record: Mapping[str, Any], weights: str | None) -> dict[str, Any]:
     """Returns the record of a run, or of an evaluation's row, as today's format has it."""
     if "fingerprint" in record:
@@ -152,9 +141,16 @@ def upgraded(record: Mapping[str, Any], weights: str | None) -> dict[str, Any]:
     return {**kept, "settings": {**FORMAT_1_SETTINGS, **settings}, "fingerprint": fingerprint}
 
 
-def _versions() -> Iterator[tuple[str, str]]:
-    for package in _PACKAGES:
-        try:
-            yield package, version(package)
-        except PackageNotFoundError:
-            continue
+def episode_files(path: Path) -> list[Path]:
+    """Returns the transcripts of an evaluation folder or a run folder, or the one file named."""
+    if path.is_file():
+        return [path]
+    if (path / EVAL_MARKER).exists():
+        read_manifest(path / EVAL_MARKER, FORMAT)
+        return list(path.glob("episodes.jsonl"))
+    if Run(path).exists:
+        return list(Run.open(path).episode_files().values())
+    raise UserError(f"{path} holds no episodes; give --warm-start-from an evaluation, a run or an episodes file.")
+
+
+EVAL_MARKER = "eval.json"

@@ -13,11 +13,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
 
-from abbel_cli.errors import UserError
-from abbel_cli.progress import Progress
 from abbel_cli.runs.folder import Run
-from abbel_cli.secrets import mask
-from abbel_cli.threads import in_background
+from abbel_cli.util.concurrency import in_background
+from abbel_cli.util.errors import UserError
+from abbel_cli.util.progress import Progress
+from abbel_cli.util.secrets import mask
 
 _POLL_S = 0.05
 _LAST_OUTPUT_S = 2
@@ -46,7 +46,7 @@ class CheckpointHook:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *details: object) -> None:
-        """A run that ends well waits for its commands; any other stops them."""
+        """Waits for the commands if the run ended well, and otherwise stops them."""
         try:
             if error is None and any(watcher.is_alive() for watcher in self._watchers.values()):
                 self.progress.begin("Waiting for --on-checkpoint")

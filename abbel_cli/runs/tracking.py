@@ -1,15 +1,16 @@
 """Weights & Biases, when asked for. Its failure costs the logging and nothing else."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from abbel_cli.agent.records import Episode
-from abbel_cli.errors import first_line
-from abbel_cli.progress import Progress
-from abbel_cli.secrets import mask
+from abbel_cli.core.records import Episode
+from abbel_cli.util.errors import first_line
+from abbel_cli.util.progress import Progress
+from abbel_cli.util.secrets import mask
 
 _SAMPLES = 4
 
@@ -71,9 +72,8 @@ class Tracker:
                 import wandb
 
                 columns = list(dict.fromkeys(name for row in rows for name in row))
-                table = wandb.Table(
-                    columns=columns, data=[[_masked(row.get(name)) for name in columns] for row in rows]
-                )
+                data = json.loads(mask(json.dumps([[row.get(name) for name in columns] for row in rows])))
+                table = wandb.Table(columns=columns, data=data)
                 self._run.log({**figures, **({title: table} if rows else {})})
 
     @contextmanager
@@ -83,10 +83,6 @@ class Tracker:
         except Exception as error:
             self._run = None
             self.progress.note(f"wandb failed ({first_line(error)}); going on without it.")
-
-
-def _masked(value: Any) -> Any:
-    return mask(value) if isinstance(value, str) else value
 
 
 _SHOWN = {"action", "observation", "belief"}

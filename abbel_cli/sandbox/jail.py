@@ -16,8 +16,8 @@ from typing import IO, Any
 
 import psutil
 
-from abbel_cli.errors import ServiceError, UserError
 from abbel_cli.sandbox.syscalls import seccomp_filter
+from abbel_cli.util.errors import ServiceError, UserError
 
 _SCRATCH = "/tmp"
 _HOME = "/tmp/sandbox"  # Empty even where Python itself is installed under /tmp.
@@ -161,7 +161,7 @@ def _packages() -> list[str]:
 
 
 def _libraries() -> list[str]:
-    """The rest of /usr, or of a conda folder, may hold the user's projects and tokens."""
+    """Returns what the code may read. The rest of /usr, or of a conda folder, may hold projects and tokens."""
     base = Path(sys.base_prefix).resolve()
     return list(dict.fromkeys([*_SYSTEM, str(base / "lib"), str(base / sys.platlibdir), _python(), *_packages()]))
 

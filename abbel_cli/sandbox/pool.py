@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
-from abbel_cli.errors import ServiceError, UserError, first_line
 from abbel_cli.sandbox.jail import JAILS, Limits
 from abbel_cli.sandbox.process import Outcome, evaluate_some
+from abbel_cli.util.errors import ServiceError, UserError, first_line
 
 _TOOL_CHARACTERS = 4000
 _NO_START = "the sandbox did not start: "
@@ -23,7 +23,7 @@ class Sandbox:
     """
 
     def __init__(self, limits: Limits | None = None, workers: int = 8) -> None:
-        """`workers` processes run at once, each watched by a thread, so that a busy event loop changes no result."""
+        """Runs `workers` processes at once, each watched by a thread, so that a busy event loop changes no result."""
         self.limits = limits or Limits()
         self._threads = ThreadPoolExecutor(workers, "sandbox")
         self.jail: str | None = None
@@ -49,12 +49,12 @@ class Sandbox:
             )
 
     async def run(self, code: str) -> Outcome:
-        """Run a script. If its last statement is an expression, that value is printed."""
+        """Runs a script. If its last statement is an expression, that value is printed."""
         await self.check()
         return (await self._in_one_process(code, [None], self.limits))[0]
 
     async def evaluate(self, source: str, expressions: Sequence[str], limits: Limits | None = None) -> list[Outcome]:
-        """For each expression: execute the source afresh as a module, and bring back the expression's value."""
+        """Executes the source afresh as a module for each expression, and returns the expressions' values."""
         await self.check()
         outcomes: list[Outcome] = []
         # After each kill the rest queue again, so that code that hangs does not keep a worker to itself.

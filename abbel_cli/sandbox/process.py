@@ -12,9 +12,9 @@ from typing import Any
 
 import psutil
 
-from abbel_cli.errors import ServiceError
 from abbel_cli.sandbox.jail import Jail, Jailed, Limits
 from abbel_cli.sandbox.values import decode
+from abbel_cli.util.errors import ServiceError
 
 _POLL_S = 0.05
 _START_S = 60.0
@@ -40,7 +40,7 @@ class _Broken(Exception):
 def evaluate_some(
     jail: Jail, source: str, expressions: Sequence[str | None], limits: Limits, abandoned: threading.Event
 ) -> list[Outcome]:
-    """The outcomes of the expressions, up to and including the first that ends the process."""
+    """Returns the outcomes of the expressions, up to and including the first that ends the process."""
     outcomes = []
     with jail(limits, _START_S + limits.seconds * len(expressions)) as jailed:
         process = _Process(jailed, limits, abandoned)
@@ -93,7 +93,7 @@ class _Process:
         return Outcome(value, error, self.output())
 
     def _exchange(self, unsent: bytes, seconds: float) -> None:
-        """Send a line, and read until one has come back and all that was printed has too."""
+        """Sends a line, and reads until one has come back and all that was printed has too."""
         started, asleep = self._cpu_seconds(), 0.0
         with selectors.PollSelector() as selector:
             selector.register(self.requests, selectors.EVENT_WRITE)
@@ -133,7 +133,7 @@ class _Process:
         return sum(self.python.cpu_times()[:2])
 
     def _look(self) -> float:
-        """Check what the kernel does not limit. Returns the time to charge as sleep since the last look."""
+        """Checks what the kernel does not limit. Returns the time to charge as sleep since the last look."""
         self.looked_at = time.monotonic()
         if self.abandoned.is_set():
             raise _Broken("it was cancelled")

@@ -12,7 +12,7 @@ import struct
 from functools import cache
 from tempfile import TemporaryFile
 
-from abbel_cli.errors import UserError
+from abbel_cli.util.errors import UserError
 
 _ALLOWED = """
     read write readv writev pread64 pwrite64 lseek close close_range dup dup2 dup3 flock pipe pipe2
@@ -46,7 +46,7 @@ _MASKED_EQUAL = 7
 
 @cache
 def seccomp_filter() -> bytes:
-    """The compiled filter for this processor. It passes over names that the processor lacks."""
+    """Returns the compiled filter for this processor. It passes over names that the processor lacks."""
     try:
         library = ctypes.CDLL("libseccomp.so.2")
     except OSError:

@@ -87,6 +87,6 @@ DECODERS: dict[str, Callable[[Any], Any]] = {
 
 
 def decode(encoded: Any) -> Any:
-    """The inverse of the worker's `encode`. Anything else may raise any exception."""
+    """Inverts the worker's `encode`. Anything else may raise any exception."""
     name, content = encoded
     return DECODERS[name](content)

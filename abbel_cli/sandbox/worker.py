@@ -46,7 +46,7 @@ ENCODERS: dict[str, Callable[[Any], Any]] = {
 
 
 def encode(value: Any) -> list[Any]:
-    """The value's plain content. A subclass loses its methods, so that its own idea of equality stays behind."""
+    """Returns the value's plain content. A subclass loses its methods, so that its own equality stays behind."""
     for kind in type(value).__mro__:
         name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
         if name in ENCODERS:
@@ -63,7 +63,7 @@ def preload(imports: list[str]) -> None:
 
 
 def evaluate(source: str, expression: str | None) -> Any:
-    """Without an expression, the source is a script, and it shows its last line's value as a notebook does."""
+    """Evaluates an expression. Without one, the source is a script, which shows its last value as a notebook does."""
     module = ModuleType("__main__" if expression is None else "solution")
     sys.modules[module.__name__] = module
     if expression is None:

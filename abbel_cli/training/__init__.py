@@ -1,1 +1,1 @@
-"""The step loop and its parts: advantages, packing, loss and the learner."""
+"""The algorithm: the loop, rollouts, advantages, losses and the warm start."""

@@ -8,51 +8,51 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from abbel_cli.agent.records import Episode, Task
-from abbel_cli.engines.base import Engine
+from abbel_cli.core.engine import Engine
+from abbel_cli.core.records import Episode, Task
+from abbel_cli.distributed.ranks import RankGroup
+from abbel_cli.distributed.stopping import StoppedTogether, stopping_together
 from abbel_cli.engines.clients import Clients
 from abbel_cli.engines.local import LocalEngine
 from abbel_cli.envs.base import Environment, Game
-from abbel_cli.envs.opening import example_game, open_environment
-from abbel_cli.errors import AbbelError, UserError, require
-from abbel_cli.files import claimed, unused
-from abbel_cli.grading.graders import check_support, open_grader
+from abbel_cli.envs.setup import example_game, open_environment
+from abbel_cli.grading.base import make_grader
+from abbel_cli.learner.hybrid_engine import check_sync, open_hybrid_engine
 from abbel_cli.models.source import ModelSource
-from abbel_cli.progress import Progress
-from abbel_cli.ranks.stopping import StoppedTogether, stopping_together
-from abbel_cli.ranks.world import WORLD
+from abbel_cli.runs import resume
 from abbel_cli.runs.checkpoints import OPTIMIZER
 from abbel_cli.runs.folder import Run
 from abbel_cli.runs.hooks import CheckpointHook, split_command
+from abbel_cli.runs.plan import Plan, make_plan
+from abbel_cli.runs.recipe import RUN_MARKER, Recipe
+from abbel_cli.runs.recorder import StepRecorder, after_checkpoint
 from abbel_cli.runs.tracking import Tracker
-from abbel_cli.settings.recipe import RUN_MARKER, Recipe
-from abbel_cli.training import resume
-from abbel_cli.training.demonstrations import demonstrations, listed_tasks
-from abbel_cli.training.keeper import Keeper, tidy
 from abbel_cli.training.loop import grpo
-from abbel_cli.training.plan import Plan, make_plan
-from abbel_cli.training.rollouts import Rollouts
-from abbel_cli.training.stack import open_stack
-from abbel_cli.training.sync_check import check_sync
-from abbel_cli.training.validation import Validation
-from abbel_cli.training.warm_start import warm_start
+from abbel_cli.training.rollouts import Rollouts, Validation
+from abbel_cli.training.warm_start import demonstrations, listed_tasks, warm_start
+from abbel_cli.util.errors import AbbelError, UserError, require
+from abbel_cli.util.files import lock_folder, unused
+from abbel_cli.util.progress import Progress
 
 
-async def train(recipe: Recipe, out: Path | None, progress: Progress, dry_run: bool = False) -> dict[str, Any]:
-    """Train, or continue the run in `out`. Returns the run's folder, its settings and its last metrics."""
-    run = Run(WORLD.on_leader(lambda: out or unused(Path("runs") / recipe.name)))
+async def train(
+    recipe: Recipe, out: Path | None, progress: Progress, dry_run: bool = False, ranks: RankGroup | None = None
+) -> dict[str, Any]:
+    """Trains, or continues the run in `out`. Returns the run's folder, its settings and its last metrics."""
+    ranks = ranks or RankGroup()
+    run = Run(ranks.on_leader(lambda: out or unused(Path("runs") / recipe.name)))
     setup = resume.training_setup(recipe, run)
     recipe.check()
     split_command(setup.settings.on_checkpoint or "")
     if setup.settings.wandb:
         require("wandb", "wandb")
-    with nullcontext() if dry_run else WORLD.led(lambda: claimed(run.path, RUN_MARKER)):
-        async with Clients(progress) as clients:
+    with nullcontext() if dry_run else ranks.leader_context(lambda: lock_folder(run.path, RUN_MARKER)):
+        async with Clients(progress, ranks) as clients:
             progress.begin("Checking the settings")
             env = await open_environment(setup, clients)
             game = await example_game(env, "train", clients)
-            check_support(setup.settings, game)
-            plan = make_plan(setup, game.defines("teacher_action"))
+            make_grader(setup.settings).check(game)
+            plan = make_plan(setup, game.defines("teacher_action"), ranks)
             resume.check_command(run, plan, recipe, env)
             for note in plan.notes:
                 progress.note(note)
@@ -65,36 +65,38 @@ async def train(recipe: Recipe, out: Path | None, progress: Progress, dry_run: b
 class _Job:
     def __init__(self, run: Run, plan: Plan, recipe: Recipe, env: Environment, game: Game, clients: Clients) -> None:
         self.run, self.plan, self.recipe, self.env, self.game, self.clients = run, plan, recipe, env, game, clients
-        self.settings, self.progress = plan.settings, clients.progress
+        self.settings, self.progress, self.ranks = plan.settings, clients.progress, clients.ranks
 
     async def train(self) -> None:
         run, settings, checkpoints = self.run, self.settings, self.run.checkpoints
         self.plan.source.weight_files()
-        WORLD.on_leader(lambda: resume.begin(run, self.plan, self.recipe, self.env))
+        self.ranks.on_leader(lambda: resume.begin(run, self.plan, self.recipe, self.env))
         self.progress.note(
             f"Continuing {run.path} from step {checkpoints.latest}."
             if checkpoints.latest
             else f"Writing to {run.path}."
         )
         validation = await self._validation()
-        project = settings.wandb_project if settings.wandb and WORLD.leads else None
+        project = settings.wandb_project if settings.wandb and self.ranks.is_leader else None
         with (
             CheckpointHook(run, settings.on_checkpoint, settings.on_checkpoint_timeout, self.progress) as hook,
             Tracker(project, run.info()["id"], run.path, run.name, self.plan.setup.values(), self.progress) as tracker,
         ):
             if settings.warm_start_steps and not checkpoints.path(0).exists():
                 stored = await self._stored_demonstrations()
-                with WORLD.led(lambda: checkpoints.writing(0, self.plan.source.fingerprint())) as folder:
+                with self.ranks.leader_context(
+                    lambda: checkpoints.writing(0, self.plan.source.fingerprint())
+                ) as folder:
                     await warm_start(self.plan, self.env, stored, folder, self.progress)
                 self.plan.machine.release_memory()
-            WORLD.on_leader(lambda: tidy(run, settings, hook))
-            if checkpoints.latest < settings.steps or WORLD.on_leader(run.held):
+            self.ranks.on_leader(lambda: after_checkpoint(run, settings, hook))
+            if checkpoints.latest < settings.steps or self.ranks.on_leader(run.held):
                 await self._grpo(validation, hook, tracker)
 
     async def _validation(self) -> Validation | None:
         if not self.settings.eval_every:
             return None
-        return Validation(self.env, self.settings, await self._test_tasks(), self.progress)
+        return Validation(self.env, self.settings, await self._test_tasks(), self.clients)
 
     async def _stored_demonstrations(self) -> Sequence[Episode] | None:
         if not self.settings.warm_start_from:
@@ -118,34 +120,35 @@ class _Job:
         plan, settings, checkpoints = self.plan, self.settings, self.run.checkpoints
         start = ModelSource.find(str(checkpoints.path(0))) if settings.warm_start_steps else plan.source
         self.progress.begin("Loading the model")
-        with open_stack(plan.engine, replace(plan.budget, source=start), settings) as stack:
-            if fault := stack.learner.policy.compiling_fault:
+        with open_hybrid_engine(plan.engine, replace(plan.memory_plan, source=start), settings) as hybrid:
+            if fault := hybrid.learner.policy.compile_failure:
                 self.progress.note(f"Going on without compiled layers ({fault}).")
-            await check_sync(stack, plan.chat)
+            await check_sync(hybrid, plan.chat)
             if step := checkpoints.latest:
-                stack.learner.optimizer.load(checkpoints.path(step) / OPTIMIZER)
-                stack.learner.updates = step
-            engine = LocalEngine(stack.sampler, plan.chat, stack.sync())
+                hybrid.learner.optimizer.load(checkpoints.path(step) / OPTIMIZER)
+                hybrid.learner.updates = step
+            engine = LocalEngine(hybrid.sampler, plan.chat, hybrid.sync())
 
             @cache
             def frozen_start() -> Engine:
-                """With LoRA it is the loaded model without its adapter; otherwise a copy."""
+                """Returns the starting model: with LoRA the loaded one without its adapter, and otherwise a copy."""
                 return engine.with_adapter(None) if settings.lora_rank else self.clients.load(start, plan.machine)
 
             writer = None
             if settings.belief_source == "frozen":
                 writer = await self.clients.model(settings.belief_model) if settings.belief_model else frozen_start()
-            grader = await open_grader(settings, self.game, self.clients, frozen_start)
+            if grader := make_grader(settings) if settings.grader else None:
+                await grader.open(self.game, self.clients, frozen_start)
             rollouts = Rollouts(self.env, engine, settings, writer, grader, self.clients)
-            keeper = Keeper(self.run, settings, stack.learner, plan.chat, hook, tracker, self.progress, step)
+            recorder = StepRecorder(self.run, settings, hybrid.learner, plan.chat, hook, tracker, self.progress, step)
             self.progress.begin("GRPO", settings.steps, len(self.run.metrics()))
-            with stopping_together():
+            with stopping_together(self.ranks):
                 try:
-                    await grpo(stack, rollouts, validation, keeper)
+                    await grpo(hybrid, rollouts, validation, recorder)
                 except (KeyboardInterrupt, asyncio.CancelledError, AbbelError) as error:
-                    if WORLD.size == 1 or isinstance(error, StoppedTogether):
-                        keeper.save_on_interrupt()
+                    if self.ranks.size == 1 or isinstance(error, StoppedTogether):
+                        recorder.save_on_interrupt()
                     raise
                 finally:
                     await rollouts.close()
-                    keeper.finish_saving()
+                    recorder.finish_saving()

@@ -1,4 +1,4 @@
-"""Imitating the environment's teacher through the same learner, so that a small model can begin."""
+"""The warm start: imitates the environment's teacher, or stored episodes, through the same learner."""
 
 import math
 import random
@@ -6,21 +6,25 @@ from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from abbel_cli.agent.episode import Play
+from abbel_cli.agent.episode import EpisodeRunner
 from abbel_cli.agent.players import TeacherPlayer
-from abbel_cli.agent.records import Episode
-from abbel_cli.envs.base import Environment
-from abbel_cli.errors import UserError
-from abbel_cli.models.saving import save_merged
-from abbel_cli.progress import Progress
-from abbel_cli.ranks.world import WORLD
-from abbel_cli.seeds import derive_seed
-from abbel_cli.tracebacks import fault_site
-from abbel_cli.training.learner import build_learner
-from abbel_cli.training.loss import Objective
-from abbel_cli.training.packing import Row
-from abbel_cli.training.plan import Plan
-from abbel_cli.training.rollouts import play_together, pooled
+from abbel_cli.core.episode_files import read_episodes
+from abbel_cli.core.records import Episode, Task, task_key
+from abbel_cli.core.settings import TrainSettings
+from abbel_cli.envs.base import Environment, Split
+from abbel_cli.evaluation.store import RowId
+from abbel_cli.learner.learner import build_learner
+from abbel_cli.learner.objective import Objective
+from abbel_cli.learner.packing import TrainingSample
+from abbel_cli.models.adapters import save_merged
+from abbel_cli.runs.folder import episode_files
+from abbel_cli.runs.plan import Plan
+from abbel_cli.training.losses import cross_entropy
+from abbel_cli.training.rollouts import gather_episodes, play_together
+from abbel_cli.util.errors import UserError
+from abbel_cli.util.hashing import derive_seed
+from abbel_cli.util.progress import Progress
+from abbel_cli.util.tracebacks import fault_site
 
 _WARM_UP = 0.1
 
@@ -31,7 +35,7 @@ async def warm_start(
     """Imitates the `stored` episodes, or else the teacher's, and saves the result as a plain model."""
     settings = plan.settings
     steps, peak = settings.warm_start_steps or 0, settings.warm_start_lr or 0.0
-    learner = build_learner(plan.budget, settings, Objective(imitate=True), sleeps=True)
+    learner = build_learner(plan.memory_plan, settings, Objective(cross_entropy), sleeps=True)
     progress.begin("Warm start", steps)
     used, too_long, faults = 0, 0, dict[str, str]()
     for step in range(steps):
@@ -43,13 +47,13 @@ async def warm_start(
             episodes = await _teacher_episodes(plan, env, step)
         calls = [call for episode in episodes if not episode.error for call in episode.calls if call.parsed]
         examples = [plan.chat.demonstration(call) for call in calls]
-        rows = [Row(tokens, 1.0) for tokens in examples if len(tokens.prompt) <= settings.prompt_limit]
-        if examples and not rows and not used:
+        samples = [TrainingSample(tokens, 1.0) for tokens in examples if len(tokens.prompt) <= settings.prompt_limit]
+        if examples and not samples and not used:
             shortest = min(len(tokens.prompt) for tokens in examples)
             raise UserError(f"The warm start's shortest prompt has {shortest} tokens; raise --max-prompt-tokens.")
-        used, too_long = used + len(rows), too_long + len(examples) - len(rows)
+        used, too_long = used + len(samples), too_long + len(examples) - len(samples)
         faults |= {fault_site(episode.error): episode.error for episode in episodes if episode.error}
-        update = learner.update(rows)
+        update = learner.update(samples)
         progress.advance(loss=update.loss)
     if too_long:
         progress.note(f"The warm start left out {too_long} of {used + too_long} calls; raise --max-prompt-tokens.")
@@ -57,19 +61,68 @@ async def warm_start(
         progress.note(f"The warm start left out episodes that failed with\n{error}")
     with TemporaryDirectory(prefix="abbel-") as scratch:
         adapter = Path(scratch) if settings.lora_rank else None
-        learner.policy.save(adapter or out, write=WORLD.leads)
-        if adapter and WORLD.leads:
+        learner.policy.save(adapter or out, write=plan.machine.ranks.is_leader)
+        if adapter and plan.machine.ranks.is_leader:
             save_merged(plan.source, adapter, out, plan.machine.dtype)
-    if WORLD.leads:
+    if plan.machine.ranks.is_leader:
         plan.chat.tokenizer.save_pretrained(out)
 
 
 async def _teacher_episodes(plan: Plan, env: Environment, step: int) -> Sequence[Episode]:
     size, teacher = plan.settings.warm_start_episodes, TeacherPlayer(plan.settings, plan.chat)
-    indices = WORLD.mine(range(step * size, (step + 1) * size))
-    return await pooled(play_together([Play(env, teacher, plan.settings, "warm-start", index) for index in indices]))
+    indices = plan.machine.ranks.local_share(range(step * size, (step + 1) * size))
+    return await gather_episodes(
+        play_together([EpisodeRunner(env, teacher, plan.settings, "warm-start", index) for index in indices]),
+        plan.machine.ranks,
+    )
 
 
 def _schedule(step: int, steps: int) -> float:
-    """A linear rise, then a cosine decay."""
+    """Returns the share of the peak learning rate: a linear warm-up, then a cosine decay."""
     return min((step + 1) / max(_WARM_UP * steps, 1), (1 + math.cos(math.pi * step / steps)) / 2)
+
+
+def stored_episodes(path: Path) -> Sequence[Episode]:
+    """Returns the successful ones, in an order that does not depend on which of them ended first."""
+    won = [episode for file in episode_files(path) for episode in read_episodes(file) if episode.success]
+    if not won:
+        raise UserError(f"{path} holds no successful episode to imitate; evaluate a stronger model, or more episodes.")
+    return sorted(won, key=lambda episode: (RowId.of(episode).key, episode.index))
+
+
+def demonstrations(
+    env: Environment, settings: TrainSettings, test_tasks: Sequence[Task], progress: Progress
+) -> Sequence[Episode]:
+    """Returns the stored successes of the environment and mode that are being trained, without held-out tasks."""
+    assert settings.warm_start_from
+    episodes = stored_episodes(settings.warm_start_from)
+    kept = [episode for episode in episodes if (episode.env, episode.mode) == (env.name, settings.mode_name)]
+    if not kept:
+        found = ", ".join(sorted({f"{episode.env} in mode {episode.mode}" for episode in episodes}))
+        raise UserError(
+            f"{settings.warm_start_from} has successes of {found}, but none of {env.name} in mode "
+            f"{settings.mode_name}; train one of those, or name other episodes."
+        )
+    tested, trained = ({task_key(task) for task in tasks} for tasks in (test_tasks, listed_tasks(env, "train")))
+
+    def is_held_out(episode: Episode) -> bool:
+        key = task_key(episode.task)
+        return key not in trained and (key in tested or episode.split in ("test", "validation"))
+
+    usable = [episode for episode in kept if not is_held_out(episode)]
+    if not usable:
+        raise UserError(
+            f"The successes in {settings.warm_start_from} are all of test tasks, which must not be imitated; "
+            "collect them with `abbel eval --split train`."
+        )
+    left_out = f", and leaves out {len(kept) - len(usable)} of test tasks" if len(usable) < len(kept) else ""
+    progress.note(f"The warm start imitates {len(usable)} successful episodes{left_out}.")
+    return usable
+
+
+def listed_tasks(env: Environment, split: Split) -> Sequence[Task]:
+    """Returns all the tasks of a split; none for an environment that only draws them."""
+    try:
+        return env.tasks(split)
+    except UserError:
+        return ()

@@ -2,13 +2,12 @@ import asyncio
 
 import pytest
 
-from abbel_cli.agent.batch import play_all
-from abbel_cli.agent.episode import Play
+from abbel_cli.agent.episode import EpisodeRunner, play_all
 from abbel_cli.agent.players import ModelPlayer
+from abbel_cli.core.settings import TrainSettings
 from abbel_cli.envs.base import Score
-from abbel_cli.envs.combolock import Lock
-from abbel_cli.errors import AbbelError, PromptTooLong, ServiceError
-from abbel_cli.settings.schema import TrainSettings
+from abbel_cli.tasks.lock import Lock
+from abbel_cli.util.errors import AbbelError, PromptTooLong, ServiceError
 from tests.support.scripted import FixedLock, ScriptedEngine, act, believe, play, seen
 
 WITH_BELIEFS = [
@@ -87,7 +86,7 @@ def test_history_as_belief_makes_no_belief_calls_and_drops_reasoning():
 def test_a_frozen_writer_gets_the_belief_calls():
     settings, env = TrainSettings(belief_source="frozen"), FixedLock(FixedLock.Settings())
     actor, writer = ScriptedEngine(ACTIONS_ONLY), ScriptedEngine(WITH_BELIEFS[1::2])
-    assert asyncio.run(Play(env, ModelPlayer(actor, settings, writer), settings, "train", 0).run()).success
+    assert asyncio.run(EpisodeRunner(env, ModelPlayer(actor, settings, writer), settings, "train", 0).run()).success
     assert (len(actor.calls), len(writer.calls)) == (3, 2)
 
 
@@ -137,13 +136,11 @@ def test_the_papers_limit_on_calls(reply, mode, split, end, calls):
 
 
 def test_overflow_is_its_own_end_and_keeps_the_calls_made():
-    """Pitfall 4."""
     episode = play([act("135"), PromptTooLong()])
     assert (episode.end, episode.reward, len(episode.calls)) == ("overflow", -1, 1)
 
 
 def test_an_outage_is_an_error_and_not_a_score():
-    """Pitfall 28."""
     episode = play([act("135"), ServiceError("down")])
     assert (episode.end, episode.reward, episode.error) == ("error", None, "down")
 
@@ -163,13 +160,14 @@ def test_actions_of_several_kinds_cannot_do_without_tags(monkeypatch):
 
 
 def test_every_call_has_a_stream_of_its_own():
-    """Pitfall 8."""
-
     def seeds(seed):
         engine, settings = ScriptedEngine(lambda *_: act("135") + believe("x")), TrainSettings(seed=seed)
         env, player = FixedLock(FixedLock.Settings()), ModelPlayer(engine, settings)
         plays = [
-            Play(env, player, settings, split, i, m) for split in ("train", "test") for i in (0, 1) for m in (0, 1)
+            EpisodeRunner(env, player, settings, split, i, m)
+            for split in ("train", "test")
+            for i in (0, 1)
+            for m in (0, 1)
         ]
         asyncio.run(play_all(plays, 8, lambda episode: None))
         return [sampling.seed for _, sampling in engine.calls]
@@ -182,7 +180,7 @@ def test_every_call_has_a_stream_of_its_own():
 def test_errors_stop_a_job_only_when_they_persist(failing, stops):
     settings, env, done = TrainSettings(), FixedLock(FixedLock.Settings()), []
     player = ModelPlayer(ScriptedEngine([ServiceError("down")] * failing + [act("472")] * 20), settings)
-    job = play_all((Play(env, player, settings, "test", index) for index in range(20)), 4, done.append)
+    job = play_all((EpisodeRunner(env, player, settings, "test", index) for index in range(20)), 4, done.append)
     if stops:
         with pytest.raises(AbbelError, match="down"):
             asyncio.run(job)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from abbel_cli import Episode, ToolEnvironment
-from abbel_cli.agent.episode_files import episode_line
+from abbel_cli.core.episode_files import episode_line
 from tests.support.scripted import act, believe, play, seen
 
 MODES = ["abbel", "full", "full-beliefs", "both", "mem1"]

@@ -20,9 +20,9 @@ def test_its_messages_are_those_of_the_episode_loop(mode, every):
     episode = play(script, mode=mode, belief_every=every)
     acting, believing = ([call for call in episode.calls if call.kind == kind] for kind in ("action", "belief"))
     game = FixedLock(FixedLock.Settings()).start({"secret": "472"}, None)
-    brief = {"task": game.task, "instructions": game.instructions, "action_format": game.action_format}
+    task_prompt = {"task": game.task, "instructions": game.instructions, "action_format": game.action_format}
     with belief_server(call.reply for call in believing) as (url, requests):
-        memory = BeliefMemory(url, "m", **brief, mode=mode, belief_every=every)
+        memory = BeliefMemory(url, "m", **task_prompt, mode=mode, belief_every=every)
         shown = [memory.messages()]
         shown += [memory.observe(t.action, t.observation, c.reply) for t, c in zip(episode.turns[:-1], acting)]
     assert episode.success and shown == [call.messages for call in acting]

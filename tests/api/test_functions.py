@@ -1,6 +1,9 @@
 import ast
 import asyncio
+import csv
+import gc
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -8,11 +11,13 @@ import threading
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
 
 import abbel_cli
 from abbel_cli import Progress, UserError, evaluate, play, train
-from abbel_cli.interrupts import interruptible
-from abbel_cli.threads import run_blocking
+from abbel_cli.util.concurrency import run_blocking
+from abbel_cli.util.interrupts import interruptible
 from tests.support.toy_env import Letters
 
 
@@ -24,7 +29,7 @@ def small(tiny, tmp_path, monkeypatch):
 
 
 def test_every_public_name_is_typed_and_loads_without_torch():
-    tree = ast.parse(Path(abbel_cli.__file__).read_text())
+    tree = ast.parse(Path(abbel_cli.__file__).with_suffix(".pyi").read_text())
     assert {node.asname for node in ast.walk(tree) if isinstance(node, ast.alias)} - {None} == set(abbel_cli.__all__)
     code = "import sys, abbel_cli; assert 'pydantic' not in sys.modules; from abbel_cli import *"
     subprocess.run([sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules"], check=True)
@@ -97,3 +102,21 @@ def test_all_jobs_of_a_process_share_one_event_loop():
         return run_blocking(loop())
 
     assert run_blocking(loop()) is run_blocking(loop()) is asyncio.run(as_in_a_notebook())
+
+
+def test_a_library_call_leaves_the_process_as_it_found_it(small):
+    def state():
+        bars = transformers.logging.is_progress_bar_enabled()
+        return (
+            dict(os.environ),
+            list(sys.path),
+            bars,
+            torch.get_num_threads(),
+            gc.get_threshold(),
+            csv.field_size_limit(),
+        )
+
+    transformers.logging.enable_progress_bar()
+    before = state()
+    abbel_cli.train("example-search", **small)
+    assert state() == before

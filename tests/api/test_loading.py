@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
+from abbel_cli.core.metrics import means
 from abbel_cli.envs.registry import load_environment
-from abbel_cli.evaluation.metrics import means
 from tests.support.scripted import FixedLock, act, play
 
 SOURCE = """\
@@ -93,7 +93,7 @@ def test_a_step_that_returns_the_wrong_type_is_a_fault(monkeypatch):
     async def step(self, action):
         return "text", 1.0
 
-    monkeypatch.setattr("abbel_cli.envs.combolock.Lock.step", step)
+    monkeypatch.setattr("abbel_cli.tasks.lock.Lock.step", step)
     episode = play([act("012")], FixedLock(FixedLock.Settings()))
     assert "return Observation(" in episode.error and "File" not in episode.error
     assert means([episode])["end_fault"] == 1

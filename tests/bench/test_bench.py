@@ -4,12 +4,13 @@ import pytest
 import torch
 
 from abbel_cli.bench.workload import lock_step
-from abbel_cli.models.budget import Budget
+from abbel_cli.core.settings import TrainSettings
+from abbel_cli.learner.objective import Objective
 from abbel_cli.models.defaults import PAPER_MODEL, SMALL_MODEL, default_model, random_model
 from abbel_cli.models.machine import GIB, Machine
-from abbel_cli.settings.schema import TrainSettings
-from abbel_cli.training.loss import Objective
-from abbel_cli.training.plan import default_rank, training_budget
+from abbel_cli.models.memory_plan import MemoryPlan
+from abbel_cli.runs.plan import default_rank, training_memory
+from abbel_cli.training.losses import clipped
 from benchmarks.upstream import Upstream
 from tests.support.learning import learner_for, rows
 from tests.support.models import cpu
@@ -48,8 +49,8 @@ def test_compare_ends_with_a_line_of_json(tiny):
 
 def test_the_baseline_does_the_same_learning(tiny, tmp_path):
     """On one micro-batch, upstream's mean of means is our mean."""
-    baseline = Upstream(Budget(tiny("qwen2"), cpu()), None, tmp_path)
-    ours = learner_for(tiny("qwen2"), objective=Objective(0.01, 0.001), lr=1e-6, moved=False)
+    baseline = Upstream(MemoryPlan(tiny("qwen2"), cpu()), None, tmp_path)
+    ours = learner_for(tiny("qwen2"), objective=Objective(clipped, 0.01, 0.001), lr=1e-6, moved=False)
     baseline.update(rows()[2:4])
     ours.update(rows()[2:4])
     for theirs, mine in zip(baseline.optimizer.state.values(), ours.optimizer.adam.state.values(), strict=True):
@@ -72,7 +73,7 @@ def card(gib):
 def test_defaults_fit_the_card(tmp_path, shape, gib, rank, sleeps):
     source = random_model(shape, tmp_path)
     assert default_rank(source, card(gib), TrainSettings()) == rank
-    budget = training_budget(source, card(gib), TrainSettings(), rank)
+    budget = training_memory(source, card(gib), TrainSettings(), rank)
     assert budget.fits and budget.must_sleep() == sleeps
 
 

@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 from abbel_cli.cli import COMMANDS
-from abbel_cli.files import claimed
-from abbel_cli.settings.recipe import load_recipe, shipped_recipes
+from abbel_cli.runs.recipe import load_recipe, shipped_recipes
+from abbel_cli.util.files import lock_folder
 from tests.support.models import write_model
 
 
@@ -47,7 +47,6 @@ def test_a_model_without_a_chat_template(abbel, tmp_path):
 
 
 def test_a_rank_that_vllm_cannot_serve_fails_at_the_start(abbel, toy_recipe, monkeypatch):
-    """Pitfall 11."""
     monkeypatch.setattr("abbel_cli.engines.launch.require", lambda *_: None)
     assert abbel("train", toy_recipe, "--engine", "vllm", "--lora-rank", 600).refused("512")
 
@@ -61,7 +60,7 @@ def test_folders_that_cannot_be_used(abbel, toy_recipe):
     Path("file").write_text("")
     assert abbel("train", toy_recipe, "--out", "file/run").refused("Cannot write")
     assert abbel("train", toy_recipe, "--out", ".").refused("already holds other files")
-    with claimed(Path("busy"), "run.json"):
+    with lock_folder(Path("busy"), "run.json"):
         assert abbel("train", toy_recipe, "--out", "busy").refused("Another abbel command")
 
 
@@ -133,7 +132,6 @@ def test_every_command_has_help(abbel, command):
 
 
 def test_help_and_mistakes_need_no_torch():
-    """Pitfall 31."""
     code = "import sys; sys.modules['torch'] = None; from abbel_cli.cli import main; main(sys.argv[1:])"
 
     def run(*args):

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from abbel_cli.secrets import mask
+from abbel_cli.util.secrets import mask
 from tests.support.provider import serving
 
 SECRET = "sk-made/up+4815162342"

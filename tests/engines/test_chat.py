@@ -4,11 +4,11 @@ import pytest
 
 from abbel_cli import Call
 from abbel_cli.agent.memory import user
-from abbel_cli.engines.base import Sampling
+from abbel_cli.core.engine import Sampling
 from abbel_cli.engines.chat import ChatFormat
 from abbel_cli.engines.local import LocalEngine
 from abbel_cli.engines.sampler import Completion
-from abbel_cli.errors import PromptTooLong
+from abbel_cli.util.errors import PromptTooLong
 from tests.support.models import CHAT_TEMPLATE, END, tokenizer
 
 MESSAGES = [{"role": "system", "content": "Rules"}, user("Go")]
@@ -38,7 +38,6 @@ def generate(chat, sampler, **sampling):
 
 
 def test_the_sampled_ids_are_kept_even_when_the_text_encodes_otherwise(chat):
-    """Pitfall 1."""
     sampled = [*chat.encode("a"), *chat.encode("b"), END]
     sampler = FakeSampler(sampled)
     reply = generate(chat, sampler)
@@ -47,7 +46,6 @@ def test_the_sampled_ids_are_kept_even_when_the_text_encodes_otherwise(chat):
 
 
 def test_an_id_beyond_the_tokenizer_has_no_text_and_is_still_trained(chat):
-    """Pitfalls 3 and 5."""
     sampled = [*chat.encode("x"), 319, *chat.encode("y")]
     reply = generate(chat, FakeSampler(sampled), max_tokens=3)
     assert (reply.reply, reply.tokens.reply, reply.cut_off) == ("xy", sampled, True)
@@ -55,7 +53,6 @@ def test_an_id_beyond_the_tokenizer_has_no_text_and_is_still_trained(chat):
 
 @pytest.mark.parametrize("limits", [{"max_prompt_tokens": 10}, {"max_tokens": 90}])
 def test_a_prompt_is_checked_with_its_reply_budget_before_the_call(chat, limits):
-    """Pitfall 4."""
     with pytest.raises(PromptTooLong):
         generate(chat, FakeSampler(), **limits)
 

@@ -6,12 +6,12 @@ from collections import Counter
 import pytest
 import torch
 
-from abbel_cli.agent.batch import gather
 from abbel_cli.engines.embedded import pages, runners
 from abbel_cli.engines.embedded.backend import EmbeddedBackend
 from abbel_cli.engines.sampler import Request, Sampler
-from abbel_cli.errors import AbbelError
 from abbel_cli.models import attention
+from abbel_cli.util.concurrency import gather
+from abbel_cli.util.errors import AbbelError
 from tests.support import engine_checks
 from tests.support.models import (
     ARCHITECTURES,
@@ -55,7 +55,7 @@ def assert_plain(source, requests, results, tolerance=1e-4):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_batched_sampling_matches_the_stock_model(tiny, architecture):
-    """Pitfall 7 too: the log-probabilities are those of the tempered distribution."""
+    """The log-probabilities are those of the tempered distribution."""
     sampler, requests = sampler_for(tiny(architecture)), ragged_requests(6 if architecture != "llama" else 16)
     for _ in ("cold", "from cached prefixes"):
         assert_plain(tiny(architecture), requests, complete(sampler, requests))
@@ -88,7 +88,6 @@ def test_what_the_compiled_engine_must_do(tiny, tmp_path, check):
 
 
 def test_a_reply_depends_on_its_seed_and_not_on_its_neighbours(tiny):
-    """Pitfall 8."""
     requests = ragged_requests()
     together = complete(sampler_for(tiny()), requests)
     assert [complete(sampler_for(tiny()), [request])[0].ids for request in requests[:4]] == [
@@ -100,7 +99,6 @@ def test_a_reply_depends_on_its_seed_and_not_on_its_neighbours(tiny):
 
 
 def test_samples_follow_the_whole_distribution_whatever_the_generation_config_says(tmp_path):
-    """Pitfall 6."""
     source = write_model(tmp_path, initializer_range=0.3)
     extreme = {"do_sample": True, "top_k": 1, "top_p": 0.01, "temperature": 0.01, "repetition_penalty": 9.0}
     (tmp_path / "generation_config.json").write_text(json.dumps(extreme))

@@ -5,12 +5,13 @@ from email.utils import formatdate
 import pytest
 from aiohttp import web
 
-from abbel_cli.engines.base import Sampling
-from abbel_cli.engines.completions import Fault, read_completion
-from abbel_cli.engines.endpoint import OPENROUTER_URL, Endpoint, refuse_secrets
+from abbel_cli.core.engine import Sampling
+from abbel_cli.engines.completions import RequestFailure, read_completion
+from abbel_cli.engines.endpoint import OPENROUTER_URL, Endpoint
 from abbel_cli.engines.http import HttpEngine
 from abbel_cli.engines.throttle import Throttle
-from abbel_cli.errors import AbbelError, PromptTooLong, ServiceError, UserError
+from abbel_cli.util.errors import AbbelError, PromptTooLong, ServiceError, UserError
+from abbel_cli.util.urls import refuse_secrets
 from tests.support.provider import PASSING_FAULTS, STALL, completion, error, serving
 
 HELLO = [{"role": "user", "content": "Hello there."}]
@@ -61,7 +62,6 @@ def test_a_final_fault_is_never_retried(response, raised, words):
 
 
 def test_retries_are_bounded_and_wait_longer_each_time(monkeypatch):
-    """Upstream's fault 9."""
     waits, sleep = [], asyncio.sleep
     monkeypatch.setattr(asyncio, "sleep", lambda seconds: waits.append(seconds) or sleep(0))
     with serving(lambda body: error(500, "down")) as server, pytest.raises(ServiceError, match=r"6 times.*500: down"):
@@ -83,7 +83,7 @@ def test_retries_are_bounded_and_wait_longer_each_time(monkeypatch):
     ],
 )
 def test_each_form_of_retry_after_is_read(headers, seconds):
-    with pytest.raises(Fault) as fault:
+    with pytest.raises(RequestFailure) as fault:
         read_completion(429, headers(), "", HELLO)
     assert fault.value.wait_s == seconds
 
@@ -98,7 +98,6 @@ def test_a_billed_reply_without_content_is_kept_and_not_bought_again():
 
 
 def test_reasoning_is_counted_from_usage_and_not_from_its_summary():
-    """Upstream's fault 5."""
     body = completion("12345", completion_tokens=905, completion_tokens_details={"reasoning_tokens": 900})
     details = [{"type": "reasoning.summary", "summary": "Brief."}, {"type": "reasoning.encrypted", "data": "x"}]
     body["choices"][0]["message"] |= {"reasoning": None, "reasoning_details": details}

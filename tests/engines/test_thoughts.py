@@ -5,9 +5,9 @@ from importlib.resources import files
 
 import pytest
 
-from abbel_cli.agent.records import Call
+from abbel_cli.core.records import Call
 from abbel_cli.engines.chat import ChatFormat
-from abbel_cli.errors import UserError
+from abbel_cli.util.errors import UserError
 from tests.support.models import tokenizer
 
 TEMPLATES = {file.name: file for file in files("trl").joinpath("chat_templates").iterdir() if ".jinja" in file.name}

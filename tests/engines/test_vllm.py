@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from abbel_cli.engines.launch import open_sampler
-from abbel_cli.models.budget import Budget
 from abbel_cli.models.machine import Machine
+from abbel_cli.models.memory_plan import MemoryPlan
 from tests.support import engine_checks
 from tests.support.models import write_model
 from tests.support.vllm_process import needs_vllm, run_python
@@ -19,11 +19,11 @@ pytestmark = needs_vllm
 
 def play_checks(folder):
     source, other = (write_model(folder / str(seed), "qwen2", seed) for seed in (0, 1))
-    # Pitfall 6: none of this may reach the samples.
+    # None of this may reach the samples.
     (source.folder / "generation_config.json").write_text('{"do_sample": true, "top_k": 1, "repetition_penalty": 9.0}')
     outcomes = {}
     with open_sampler(
-        "vllm", Budget(source, Machine.detect("fp32"), lora_rank=4), 512, adapters=2, sleeps=True
+        "vllm", MemoryPlan(source, Machine.detect("fp32"), lora_rank=4), 512, adapters=2, sleeps=True
     ) as sampler:
         for check in engine_checks.ALL:
             try:

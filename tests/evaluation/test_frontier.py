@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from abbel_cli.data.games import GAMES
 from abbel_cli.engines.endpoint import OPENROUTER_URL
 from abbel_cli.engines.http import HttpEngine
 from abbel_cli.evaluation.frontier import FrontierRequest
+from abbel_cli.tasks.games.data import GAMES
 from tests.support.provider import COST, PASSING_FAULTS, STALL, completion, error, play_along, serving, write_games
 from tests.support.real_server import needs_real_server, real_server
 from tests.support.scripted import seen
@@ -50,7 +50,6 @@ def written(folder="e"):
 
 
 def test_every_model_and_mode_plays_the_same_instances_once_each(frontier, server):
-    """Upstream's fault 3."""
     rows = frontier(*GAMES, "--episodes", 4, model="a,b").json
     assert [(r["env"], r["model"], r["mode"]) for r in rows] == [
         (game, model, mode) for game in GAMES for model in "ab" for mode in ("full", "both", "abbel")
@@ -64,12 +63,10 @@ def test_every_model_and_mode_plays_the_same_instances_once_each(frontier, serve
     sampled = {
         (body["messages"][0]["content"][:4], body["temperature"], body.get("max_tokens")) for body in server.requests
     }
-    assert sampled == {("Play", 0.7, None), ("SIMU", 0.7, 1000), ("JUDG", 0, 100)}
+    assert sampled == {("EpisodeRunner", 0.7, None), ("SIMU", 0.7, 1000), ("JUDG", 0, 100)}
 
 
 def test_what_each_mode_sees(frontier, server):
-    """Upstream's faults 4, 6 and 11."""
-
     def answer(body):
         step = len(server.requests)
         believing = "<belief></belief>" in body["messages"][-1]["content"]
@@ -117,7 +114,6 @@ def test_500_episodes_with_three_requests_in_ten_failing_equal_a_clean_run(front
 
 
 def test_after_a_kill_only_requests_in_flight_are_sent_again(frontier, server):
-    """Upstream's fault 10."""
     args = ["wordle", "customer_service", "--episodes", 10, "--concurrency", 8]
     clean, needed = frontier(*args, out="clean").json, Counter(map(json.dumps, server.requests))
     server.requests.clear()

@@ -11,14 +11,13 @@ import pytest
 import torch
 from peft import PeftModel
 
-from abbel_cli import Episode
+from abbel_cli import Clients, Episode
+from abbel_cli.core.metrics import EpisodeResult, summarize
+from abbel_cli.core.settings import TrainSettings
 from abbel_cli.engines.embedded.backend import EmbeddedBackend
-from abbel_cli.envs.combolock import ComboLock
-from abbel_cli.evaluation.metrics import EpisodeResult, summarize
 from abbel_cli.evaluation.store import EvalStore
-from abbel_cli.progress import Progress
-from abbel_cli.settings.schema import TrainSettings
-from abbel_cli.training.validation import Validation
+from abbel_cli.tasks.lock import ComboLock
+from abbel_cli.training.rollouts import Validation
 from tests.conftest import TOY_ENV
 from tests.support.models import stock, write_adapter, write_model
 
@@ -44,7 +43,6 @@ def episodes(folder, step=...):
 
 @pytest.mark.parametrize("rank", [0, 4])
 def test_a_checkpoint_in_a_sweep_equals_that_checkpoint_alone(trained, sweep, monkeypatch, rank):
-    """Pitfall 9."""
     trained("run", "--lora-rank", rank, "--steps", 3)
     loads, load = [], EmbeddedBackend.__init__
     monkeypatch.setattr(EmbeddedBackend, "__init__", lambda *args: loads.append(1) or load(*args))
@@ -224,7 +222,7 @@ def test_watch_follows_a_run_until_it_ends(toy_recipe, sweep):
 def test_validation_passes_over_the_tests_tasks():
     env = ComboLock(ComboLock.Settings())
     tested = [env.draw("test", index, 0) for index in range(600)]
-    chosen = Validation(env, TrainSettings(eval_episodes=100), tested, Progress()).indices
+    chosen = Validation(env, TrainSettings(eval_episodes=100), tested, Clients()).indices
     assert len(chosen) == 100 and not [index for index in chosen if env.draw("validation", index, 0) in tested]
 
 

@@ -5,14 +5,15 @@ from types import SimpleNamespace
 
 import pytest
 
+from abbel_cli.core.components import build_settings
+from abbel_cli.core.settings import TrainSettings
 from abbel_cli.engines.clients import Clients
-from abbel_cli.envs.lock_posterior import LockPosterior
-from abbel_cli.errors import ServiceError, UserError
-from abbel_cli.grading.domain import BeliefParser, Domain, _known_belief
-from abbel_cli.grading.graders import open_grader
+from abbel_cli.grading.base import make_grader
+from abbel_cli.grading.domain import BeliefParser, _known_belief
 from abbel_cli.grading.pairs import PairGrading
-from abbel_cli.grading.reconstruction import Reconstruction
-from abbel_cli.settings.schema import TrainSettings
+from abbel_cli.tasks.lock import LockPosterior
+from abbel_cli.util.errors import ServiceError, UserError
+from abbel_cli.util.plugins import provided
 from tests.support.scripted import ScriptedEngine, act, believe, play, seen
 
 # The secret is 472. These are the true beliefs after guessing 135, then 689, then 027.
@@ -48,9 +49,11 @@ class Policy(ScriptedEngine):
         ]
 
 
-def graded(grader, beliefs, policy=None, /, **settings):
+def graded(beliefs, policy=None, parser=None, /, **settings):
     policy = policy or Policy([[believe(text) if text else "no tags" for text in texts] for texts in beliefs])
-    episode = play(policy, observer=PairGrading(grader, policy, TrainSettings(**settings)), **settings)
+    grader = make_grader(checked := build_settings(TrainSettings, **settings))
+    grader.parser = parser
+    episode = play(policy, observer=PairGrading(grader, policy, checked), **settings)
     return episode, policy
 
 
@@ -60,7 +63,7 @@ def grades(episode):
 
 
 def test_domain_drops_the_pairs_after_the_first_wrong_belief_without_sampling_them():
-    episode, policy = graded(Domain(None), [(TRUE[0], WRONG), (WRONG, TRUE[1]), (TRUE[2],)], grader="domain")
+    episode, policy = graded([(TRUE[0], WRONG), (WRONG, TRUE[1]), (TRUE[2],)], grader="domain")
     assert grades(episode) == [(1, 0), (0, 1)] and len(policy.calls) == 7 + 2
     assert [turn.belief for turn in episode.turns[:3]] == [TRUE[0], WRONG, TRUE[2]] and len(episode.calls) == 7
     assert all(pair.second.messages == episode.calls[pair.first].messages for pair in episode.pairs)
@@ -69,21 +72,19 @@ def test_domain_drops_the_pairs_after_the_first_wrong_belief_without_sampling_th
 
 @pytest.mark.parametrize(("settings", "expected"), [({}, [(1, 0), (0, -1)]), ({"invalid_grade": 0}, [(1, 0), (0, 0)])])
 def test_an_invalid_belief_ranks_below_its_partner_unless_it_has_a_grade(settings, expected):
-    episode, _ = graded(Domain(None), [(TRUE[0], None), (WRONG, None), (WRONG,)], grader="domain", **settings)
+    episode, _ = graded([(TRUE[0], None), (WRONG, None), (WRONG,)], grader="domain", **settings)
     assert grades(episode) == expected
 
 
 def test_a_belief_that_needed_a_retry_is_not_paired():
-    episode, _ = graded(Domain(None), [(None, TRUE[0]), (TRUE[1], WRONG), (TRUE[2], TRUE[2])], grader="domain")
+    episode, _ = graded([(None, TRUE[0]), (TRUE[1], WRONG), (TRUE[2], TRUE[2])], grader="domain")
     assert [(pair.turn, pair.grades) for pair in episode.pairs] == [(1, (1, 0)), (2, (1, 1))]
 
 
-@pytest.mark.parametrize(
-    ("name", "grader", "pairs"), [("domain", Domain(None), 1), ("reconstruction", Reconstruction("all", 64), 0)]
-)
-def test_only_reconstruction_skips_a_pair_after_an_invalid_action(name, grader, pairs):
+@pytest.mark.parametrize(("name", "pairs"), [("domain", 1), ("reconstruction", 0)])
+def test_only_reconstruction_skips_a_pair_after_an_invalid_action(name, pairs):
     policy = Policy([[believe("a"), believe("b")]], ["111", "472"])
-    assert len(grades(graded(grader, None, policy, grader=name)[0])) == pairs
+    assert len(grades(graded(None, policy, grader=name)[0])) == pairs
 
 
 OBSERVED = len("first:1 absent\nsecond:3 absent\nthird:5 absent\n</observation>")
@@ -100,7 +101,7 @@ ACTED, BELIEVED = len("135\n</action>"), len("Nothing is known yet.\n</belief>")
     ],
 )
 def test_reconstruction_scores_its_spans_and_their_closing_tags(target, divisor, cost):
-    episode, policy = graded(Reconstruction(target, divisor), [("GOOD", "bad")] * 3, grader="reconstruction")
+    episode, policy = graded([("GOOD", "bad")] * 3, grader="reconstruction", reconstruct=target, grade_divisor=divisor)
     assert grades(episode)[0] == pytest.approx((-cost / 2, -cost))
     context, targets = policy.scored[0]
     order = ["combination lock", "<belief>\nGOOD", "Nothing is known", "<action>\n135", "<observation>\nfirst:1"]
@@ -115,14 +116,10 @@ def test_the_papers_clipping_and_cut_off():
         "grade_cutoff": -1.4,
         "invalid_grade": -5,
     }
-    episode, _ = graded(Reconstruction("observation", 32), [("GOOD", None), ("bad", "GOOD"), ("GOOD",)], **paper)
+    episode, _ = graded([("GOOD", None), ("bad", "GOOD"), ("GOOD",)], **paper, grade_divisor=32)
     assert grades(episode) == [(-1.0, -5), (-1.8, -1.0)]
-    by_default, _ = graded(Reconstruction("observation", 32), [("bad", "GOOD")] * 3, grader="reconstruction")
+    by_default, _ = graded([("bad", "GOOD")] * 3, grader="reconstruction", grade_divisor=32)
     assert grades(by_default)[0] == pytest.approx((-OBSERVED / 32, -OBSERVED / 64)) and len(by_default.pairs) == 3
-
-
-def opened(**settings):
-    return asyncio.run(open_grader(TrainSettings(**settings), None, Clients(), None))
 
 
 def test_outcome_answers_at_once_from_each_belief_and_leaves_the_game_alone():
@@ -132,7 +129,7 @@ def test_outcome_answers_at_once_from_each_belief_and_leaves_the_game_alone():
     policy = Policy(
         [[believe("sure"), believe("vague")], [believe("mute"), believe("sure")]], ["135", "689", "472"], answer
     )
-    episode, _ = graded(opened(grader="outcome"), None, policy, grader="outcome")
+    episode, _ = graded(None, policy, grader="outcome")
     assert grades(episode) == [(1, 0), (0, 1)] and episode.metrics["regret"] == 3
 
 
@@ -142,17 +139,17 @@ def test_a_users_function_grades_or_abstains(tmp_path, prefix):
     file.write_text(
         f"{prefix}def grade(case):\n    return None if case.belief == 'skip' else len(case.belief + case.action)"
     )
-    episode, _ = graded(
-        opened(grader=f"{file}:grade"), [("a", "bcd"), ("a", "skip"), ("skip", None)], grader=f"{file}:grade"
-    )
+    episode, _ = graded([("a", "bcd"), ("a", "skip"), ("skip", None)], grader=f"{file}:grade")
     assert grades(episode) == [(4, 6), (4, None), (None, None)]
 
 
-def test_a_grader_that_raises_costs_the_episode_and_names_the_cause():
+def test_a_grader_that_raises_drops_its_pairs_and_names_the_cause():
     async def broken(case):
         raise KeyError("oops")
 
-    assert "oops" in graded(broken, [("a", "b")] * 3, grader="mine:broken")[0].error
+    with provided(broken) as name:
+        episode, _ = graded([("a", "b")] * 3, grader=name)
+    assert "oops" in episode.error and episode.success and not any(pair.used for pair in episode.pairs)
 
 
 def test_second_beliefs_do_not_hold_up_the_episode():
@@ -165,7 +162,8 @@ def test_second_beliefs_do_not_hold_up_the_episode():
         return 0.0
 
     policy = Policy([[believe("a"), believe("b")]] * 3)
-    graded(slow, None, policy, grader="mine:slow")
+    with provided(slow) as name:
+        graded(None, policy, grader=name)
     assert events == [10] * 6
 
 
@@ -184,7 +182,7 @@ def test_free_text_goes_to_the_parser_whose_failures_drop_the_pair():
 
     parser = ScriptedEngine(parse)
     beliefs = [("no 1, 3 or 5", TRUE[0]), (TRUE[1], "down"), ("no 1, 3 or 5", "garbled")]
-    episode, _ = graded(Domain(BeliefParser(parser)), beliefs, grader="domain")
+    episode, _ = graded(beliefs, None, BeliefParser(parser), grader="domain")
     assert grades(episode) == [(1, 1), (1, None), (0, None)]
     assert len(parser.calls) == 3, "the teacher's notation needs no call, and a repeated belief is cached"
 
@@ -198,10 +196,11 @@ def test_a_parser_must_read_nine_known_beliefs_in_ten(misread, refused):
     engine = ScriptedEngine(
         lambda messages, _: json.dumps(next((v for k, v in known.items() if k in seen(messages)), {}))
     )
-    game, settings = SimpleNamespace(posterior=lambda: posterior), TrainSettings(grader="domain", parser_model="start")
-    opening = open_grader(settings, game, Clients(), lambda: engine)
+    grader = make_grader(build_settings(TrainSettings, grader="domain", parser_model="start"))
+    opening = grader.open(SimpleNamespace(posterior=lambda: posterior), Clients(), lambda: engine)
     if refused:
         with pytest.raises(UserError, match="read 85%"):
             asyncio.run(opening)
     else:
-        assert asyncio.run(opening).parser.engine is engine
+        asyncio.run(opening)
+        assert grader.parser.engine is engine

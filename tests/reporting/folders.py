@@ -2,11 +2,11 @@
 
 from dataclasses import asdict
 
-from abbel_cli.agent.records import Call, Episode, Turn
-from abbel_cli.evaluation.store import Cell, EvalStore
+from abbel_cli.core.records import Call, Episode, Turn
+from abbel_cli.evaluation.store import EvalStore, RowId
 from abbel_cli.runs.fingerprint import Fingerprint
 from abbel_cli.runs.folder import Run
-from abbel_cli.seeds import derive_seed
+from abbel_cli.util.hashing import derive_seed
 
 
 def episode(index, reward, turns=2, mode="abbel", thought=0, **fields):
@@ -31,7 +31,7 @@ def scored(*rewards, **options):
 
 def write_eval(folder, episodes, model="org/model", step=None, run=None, variant=None, baselines=None, **settings):
     first = episodes[0]
-    cell = Cell(first.env, model, first.mode, step, run, variant or {})
+    cell = RowId(first.env, model, first.mode, step, run, variant or {})
     with EvalStore.open(folder) as store:
         values = {"env": first.env, "model": model, "mode": first.mode, "seed": 0, **cell.variant, **settings}
         fingerprint = Fingerprint(models={"model": values.pop("weights")} if "weights" in values else {})

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from abbel_cli.settings.recipe import SHIPPED, shipped_recipes
+from abbel_cli.runs.recipe import SHIPPED, shipped_recipes
 from tests.reporting.folders import scored, write_eval, write_run
 
 PAPER = SHIPPED / "lock" / "published.csv"

@@ -72,8 +72,8 @@ def test_variants_are_one_setting_and_one_line(report, charts, tmp_path):
     assert [(row["setting"], row["objectives"]) for row in report(tmp_path / "eval")["rows"]] == [
         ("model", size) for size in (1, 2, 4)
     ]
-    [trail] = charts["score_by_memory"].panels[0].trails
-    assert [(x.mean, y.mean, text) for x, y, text in trail.marks] == [
+    [scatter] = charts["score_by_memory"].panels[0].scatters
+    assert [(x.mean, y.mean, text) for x, y, text in scatter.marks] == [
         (5, 0.5, "1"),
         (10, 1, "2"),
         (20, 2, "objectives 4"),

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from abbel_cli.agent.records import Turn
+from abbel_cli.core.records import Turn
 from abbel_cli.runs.folder import Run
 from tests.reporting.folders import episode, scored, write_eval, write_run
 from tests.support.scripted import act, believe, play

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from abbel_cli.reporting.pooling import paired, pooled
+from abbel_cli.reporting.pooling import paired, pooled_estimate
 from tests.reporting.folders import episode, scored, write_eval, write_run
 
 
@@ -86,12 +86,12 @@ def test_standard_errors_match_the_spread_of_repeated_experiments(ours, theirs):
         ]
 
     trials = [paired(side(ours, hard), side(theirs, hard)) for hard in rng.normal(0, 5, (600, 20))]
-    claimed = sqrt(fmean(trial.sem**2 for trial in trials))
-    assert 0.9 < claimed / stdev(trial.mean for trial in trials) < 1.2
+    lock_folder = sqrt(fmean(trial.sem**2 for trial in trials))
+    assert 0.9 < lock_folder / stdev(trial.mean for trial in trials) < 1.2
 
 
 def test_the_papers_example_of_a_standard_error():
-    assert pooled([{(task,): float(task < 36) for task in range(40)}]).sem == approx(0.048, abs=5e-4)
+    assert pooled_estimate([{(task,): float(task < 36) for task in range(40)}]).sem == approx(0.048, abs=5e-4)
 
 
 def labels(result):

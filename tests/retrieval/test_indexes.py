@@ -13,13 +13,13 @@ import pytest
 import Stemmer
 from bm25s.stopwords import STOPWORDS_EN
 
-from abbel_cli.data.qa import prepare_qa
-from abbel_cli.errors import ServiceError, UserError
-from abbel_cli.progress import Progress
 from abbel_cli.retrieval import bm25
+from abbel_cli.retrieval.base import IndexSettings
 from abbel_cli.retrieval.corpus import Corpus
 from abbel_cli.retrieval.indexes import find_or_build
-from abbel_cli.retrieval.settings import IndexSettings
+from abbel_cli.tasks.qa.prepare import prepare_qa
+from abbel_cli.util.errors import ServiceError, UserError
+from abbel_cli.util.progress import Progress
 from benchmarks.retriever_recall import recall
 from tests.support.qa import SAMPLES, needs_samples, own_cache, passage, write_corpus, write_rows  # noqa: F401
 

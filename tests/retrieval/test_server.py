@@ -8,14 +8,13 @@ import psutil
 import pytest
 from fastapi.testclient import TestClient
 
-from abbel_cli.errors import ServiceError, UserError
-from abbel_cli.progress import Progress
 from abbel_cli.retrieval import background, client, searcher
-from abbel_cli.retrieval.base import Hit
+from abbel_cli.retrieval.base import MAX_BODY_BYTES, Hit, ServerSettings
 from abbel_cli.retrieval.client import RetrieverClient
 from abbel_cli.retrieval.searcher import Searcher
 from abbel_cli.retrieval.server import load_app
-from abbel_cli.retrieval.settings import MAX_BODY_BYTES, ServerSettings
+from abbel_cli.util.errors import ServiceError, UserError
+from abbel_cli.util.progress import Progress
 from tests.support.qa import free_port, mock_server, own_cache, passage, write_corpus  # noqa: F401
 
 
@@ -152,7 +151,7 @@ def test_the_client_tells_an_outage_from_a_mistake(monkeypatch, status, error):
 
 
 def test_up_search_status_and_down(abbel, corpus, monkeypatch):
-    """Pitfall 30: the memory is stated before loading, and `up` returns only once queries work."""
+    """The memory is stated before loading, and `up` returns only once queries work."""
     monkeypatch.setenv("TOKEN", "sesame")
     port = ["--port", free_port()]
     up = ["retriever", "up", "--corpus", corpus, "--key-env", "TOKEN", *port, "--json"]

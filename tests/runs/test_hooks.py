@@ -9,8 +9,8 @@ import pytest
 from abbel_cli import Progress
 from abbel_cli.runs.folder import Run
 from abbel_cli.runs.hooks import CheckpointHook, split_command
+from abbel_cli.runs.recipe import load_recipe
 from abbel_cli.runs.tracking import Tracker
-from abbel_cli.settings.recipe import load_recipe
 
 PYTHON = shlex.quote(sys.executable)
 RECORD = "import json, os, sys; print('hi'); "

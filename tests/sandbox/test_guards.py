@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from abbel_cli.errors import UserError
 from abbel_cli.sandbox import Limits, Sandbox, pool, python_tool
 from abbel_cli.sandbox.jail import JAILS
+from abbel_cli.util.errors import UserError
 
 SPIN = "import time\ndef spin(seconds=20):\n    end = time.time() + seconds\n    while time.time() < end: pass\n"
 

@@ -12,7 +12,7 @@ import psutil
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
-    ["abbel_cli.training.job", "abbel_cli.evaluation.stage", "transformers.models.llama.modeling_llama"]
+    ["abbel_cli.training.job", "abbel_cli.evaluation.engine_pool", "transformers.models.llama.modeling_llama"]
 )
 
 

@@ -71,7 +71,6 @@ def is_saving():
 @pytest.mark.parametrize("job", KILLS)
 @pytest.mark.parametrize("signals", [[signal.SIGKILL], [signal.SIGINT, signal.SIGTERM]], ids=["kill", "interrupt"])
 def test_a_stopped_job_ends_as_an_unbroken_one_does(toy_recipe, tiny, soak, rng, job, signals):
-    """Pitfalls 26, 27 and 29."""
     args = getattr(Jobs(toy_recipe, tiny().folder), job)()
     seconds, expected = unbroken(args)
     left = KILLS[job] if soak else 2
@@ -118,7 +117,6 @@ def test_two_exports_to_one_folder(toy_recipe):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interruption_saves_the_last_step_and_stops_the_hooks(toy_recipe, number):
-    """Pitfall 29."""
     hook = ["--on-checkpoint", "sh -c 'sleep 600 & sleep 600'", "--save-every", 20]
     process = command("train", toy_recipe, "--steps", 1000, *hook, "--out", OUT)
     assert process.until((OUT / "episodes/step_22.jsonl").exists) and len(process.survivors()) > 2

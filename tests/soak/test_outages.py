@@ -61,7 +61,6 @@ def move(ids):
 
 @pytest.mark.parametrize("role", ["retriever", "simulator", "api"])
 def test_no_reward_is_changed_by_an_outage(abbel, tiny, monkeypatch, request, soak, rng, role):
-    """Pitfall 28."""
     training = ["--model", tiny().folder, "--precision", "fp32", "--max-reply-tokens", 2, "--lr", 0]
     training += ["--steps", 8 if soak else 3, "--tasks-per-step", 4, "--warm-start-steps", 0]
     if role == "retriever":
@@ -77,9 +76,9 @@ def test_no_reward_is_changed_by_an_outage(abbel, tiny, monkeypatch, request, so
     monkeypatch.setattr(ChatFormat, "decode", lambda self, ids: move(ids))
     assert abbel(*args, "--out", "clean").code == 0
 
-    from abbel_cli.agent.episode import Play
+    from abbel_cli.agent.episode import EpisodeRunner
 
-    calls, ask = count(), Play.ask
+    calls, ask = count(), EpisodeRunner.ask
     fatal = set(rng.sample(range(10, 250 if soak else 50), 4 if soak else 1))
 
     def ask_and_kill(*args):
@@ -87,7 +86,7 @@ def test_no_reward_is_changed_by_an_outage(abbel, tiny, monkeypatch, request, so
             service.die(rng.uniform(0.1, 1))
         return ask(*args)
 
-    monkeypatch.setattr(Play, "ask", ask_and_kill)
+    monkeypatch.setattr(EpisodeRunner, "ask", ask_and_kill)
     assert abbel(*args, "--out", "broken").code == 0 < service.deaths
     assert outcomes("broken") == outcomes("clean")
     assert len({json.loads(outcome)[2] for outcome in outcomes("clean")} - {None}) > 1, "the rewards tell nothing"

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from abbel_cli.agent.batch import gather
 from abbel_cli.engines.sampler import Request
+from abbel_cli.util.concurrency import gather
 from tests.support.models import plain_logprobs, stock, write_adapter
 
 PROMPT = list(range(100))
@@ -31,19 +31,16 @@ def a_short_episodes_second_call_starts_before_a_long_reply_ends(sampler, source
 
 
 def a_reply_ends_with_its_stop_token_and_never_gains_one(sampler, source, other, folder):
-    """Pitfall 3."""
     free = asyncio.run(sampler.complete(Request(PROMPT, 9, 3))).ids
     stopped = asyncio.run(sampler.complete(Request(PROMPT, 9, 3, stop_ids=frozenset({free[4]})))).ids
     assert len(free) == 9 and stopped == free[: free.index(free[4]) + 1]
 
 
 def temperature_is_in_the_logprobs(sampler, source, other, folder):
-    """Pitfall 7."""
     assert gap(sampler, stock(source.folder), temperature=0.6) < 1e-3
 
 
 def new_weights_leave_nothing_of_the_old_in_the_cache(sampler, source, other, folder):
-    """Pitfalls 9 and 10."""
     assert gap(sampler, stock(source.folder)) < 1e-3
     sampler.backend.sleep()
     sampler.backend.wake()
@@ -56,7 +53,7 @@ def new_weights_leave_nothing_of_the_old_in_the_cache(sampler, source, other, fo
 
 
 def adapters_are_used_and_kept_apart(sampler, source, other, folder):
-    """Pitfalls 9 and 11: at once, and when one takes another's name and folder."""
+    """At once, and when one takes another's name and folder."""
     models = {name: write_adapter(folder / name, source.folder, seed) for seed, name in enumerate("ab")}
     for name in models:
         sampler.backend.load_adapter(name, folder / name)

@@ -5,18 +5,18 @@ import random
 import torch
 from torch.distributed.tensor import distribute_tensor
 
-from abbel_cli.agent.records import Tokens
-from abbel_cli.ranks.world import WORLD
-from abbel_cli.training.lanes import cores_of_one
-from abbel_cli.training.learner import Learner
-from abbel_cli.training.loss import Objective
-from abbel_cli.training.optimizer import Optimizer
-from abbel_cli.training.packing import Row
-from abbel_cli.training.passes import Passes
-from abbel_cli.training.policy import Policy
+from abbel_cli.core.records import Tokens
+from abbel_cli.cpu.lanes import threads_per_lane
+from abbel_cli.learner.gradients import GradientAccumulator
+from abbel_cli.learner.learner import Learner
+from abbel_cli.learner.objective import Objective
+from abbel_cli.learner.optimizer import Optimizer
+from abbel_cli.learner.packing import TrainingSample
+from abbel_cli.learner.policy import Policy
+from abbel_cli.training.losses import clipped
 from tests.support.models import END, cpu, plain_distributions
 
-OBJECTIVE = Objective(kl_coef=0.3, entropy_coef=0.05, temperature=0.6)
+OBJECTIVE = Objective(clipped, kl_coef=0.3, entropy_coef=0.05, temperature=0.6)
 
 
 def rows(seed=0):
@@ -35,11 +35,11 @@ def rows(seed=0):
         (rules[:60] + some(130), some(1)),
         (some(1), [END, END]),
     ]
-    made = [Row(Tokens(p, r, [-rng.random() * 8 for _ in r]), rng.gauss(0, 1)) for p, r in calls]
+    made = [TrainingSample(Tokens(p, r, [-rng.random() * 8 for _ in r]), rng.gauss(0, 1)) for p, r in calls]
     return [
         *made,
-        Row(Tokens(rules, some(8), [-5.0] * 8, range(2, 5)), 1.5),
-        Row(Tokens(rules, some(4), [-5.0] * 4), 0.0),
+        TrainingSample(Tokens(rules, some(8), [-5.0] * 8, range(2, 5)), 1.5),
+        TrainingSample(Tokens(rules, some(4), [-5.0] * 4), 0.0),
     ]
 
 
@@ -56,14 +56,21 @@ def learner_for(
     lanes=1,
 ):
     """With `moved`, the policy starts away from its reference, so that the KL term has a gradient."""
-    with cores_of_one(lanes):
+    with threads_per_lane(lanes):
         policy = Policy(source, machine or cpu(), rank, objective.kl_coef > 0, compile=compile)
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():
         for weight in policy.trainable().values() if moved else ():
             noise = 0.03 * torch.randn(weight.shape, generator=generator).to(weight.device, weight.dtype)
-            weight += distribute_tensor(noise, weight.device_mesh, weight.placements) if WORLD.size > 1 else noise
-    return Learner(Passes(policy, objective, micro_batch, stored, lanes), Optimizer(policy.trainable(), lr, 0.01, 1.0))
+            weight += (
+                distribute_tensor(noise, weight.device_mesh, weight.placements)
+                if policy.machine.ranks.size > 1
+                else noise
+            )
+    return Learner(
+        GradientAccumulator(policy, objective, micro_batch, stored, lanes),
+        Optimizer(policy.trainable(), lr, 0.01, 1.0, policy.machine.ranks),
+    )
 
 
 def gradients(learner):

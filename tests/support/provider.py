@@ -10,7 +10,7 @@ from email.utils import formatdate
 
 from aiohttp import web
 
-from abbel_cli.data.games import GAMES
+from abbel_cli.tasks.games.data import GAMES
 
 SECRETS = {
     "wordle": ["toast", "crane", "lemon", "apple", "tiger"],

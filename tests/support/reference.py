@@ -1,12 +1,11 @@
 """Writes the tables of docs/commands.md from the commands themselves: `python -m tests.support.reference`."""
 
-from importlib import import_module
 from pathlib import Path
 
 import typer
 
-from abbel_cli.cli import COMMANDS
-from abbel_cli.settings.schema import EvalSettings, PlaySettings
+from abbel_cli.cli import COMMANDS, build_command
+from abbel_cli.core.settings import EvalSettings, PlaySettings
 
 PAGE = Path(__file__).parents[2] / "docs" / "commands.md"
 MARK = "<!-- The rest is written by `python -m tests.support.reference`. -->\n"
@@ -14,9 +13,9 @@ _EXPLAINED_ABOVE = {"json", "as_json", "trust_code", "help"}
 
 
 def _commands():
-    for name, (module, _) in COMMANDS.items():
+    for name in COMMANDS:
         if name != "sweep-eval":
-            command = typer.main.get_command(import_module(f"abbel_cli.commands.{module}").build([]))
+            command = typer.main.get_command(build_command(name, []))
             own = getattr(command, "commands", None) or {"": command}
             yield from ((f"{name} {part}".strip(), one) for part, one in own.items())
 

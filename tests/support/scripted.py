@@ -2,15 +2,16 @@
 
 import asyncio
 
-from abbel_cli.agent.episode import Play
+from abbel_cli.agent.episode import EpisodeRunner
 from abbel_cli.agent.players import ModelPlayer
-from abbel_cli.agent.records import Reply
-from abbel_cli.engines.base import Ruler
-from abbel_cli.envs.combolock import ComboLock
-from abbel_cli.settings.schema import TrainSettings
+from abbel_cli.core.components import build_settings
+from abbel_cli.core.engine import TokenCounter
+from abbel_cli.core.records import Reply
+from abbel_cli.core.settings import TrainSettings
+from abbel_cli.tasks.lock import ComboLock
 
 
-class CharacterRuler(Ruler):
+class CharacterCounter(TokenCounter):
     """One token per character."""
 
     def count(self, text, call):
@@ -26,7 +27,7 @@ class CharacterRuler(Ruler):
 class ScriptedEngine:
     """`script` is a list of replies, or a function of the messages and the sampling. An exception in it is raised."""
 
-    ruler = CharacterRuler()
+    counter = CharacterCounter()
 
     def __init__(self, script):
         replies = iter(script) if isinstance(script, list) else None
@@ -61,7 +62,7 @@ def believe(text):
 
 def play(script, env=None, split="train", observer=None, **settings):
     """One episode; by default of the paper's lock, with the secret 472."""
-    checked = TrainSettings(**settings)
+    checked = build_settings(TrainSettings, **settings)
     engine = script if hasattr(script, "generate") else ScriptedEngine(script)
     env = env or FixedLock(FixedLock.Settings())
-    return asyncio.run(Play(env, ModelPlayer(engine, checked), checked, split, 0, observer=observer).run())
+    return asyncio.run(EpisodeRunner(env, ModelPlayer(engine, checked), checked, split, 0, observer=observer).run())

@@ -1,7 +1,7 @@
 """An environment that a tiny random model can learn from: it pays for lower-case letters, whatever the format."""
 
 from abbel_cli.envs.base import Environment, Game, Observation, Score
-from abbel_cli.errors import ServiceError
+from abbel_cli.util.errors import ServiceError
 
 
 class Letters(Environment):

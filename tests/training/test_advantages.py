@@ -2,9 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from abbel_cli.agent.records import Call, Episode, Pair, Tokens, Turn
-from abbel_cli.settings.schema import TrainSettings
-from abbel_cli.training.advantages import assign_advantages, pair_advantages, rows_of
+from abbel_cli.core.components import build_settings
+from abbel_cli.core.records import Call, Episode, Pair, Tokens, Turn
+from abbel_cli.core.settings import TrainSettings
+from abbel_cli.training.advantages import assign_advantages, pair_advantages, training_samples
 
 R = 0.70710678
 
@@ -35,19 +36,17 @@ def pair(first, second, lengths=(10, 10)):
 
 
 def advantages(episodes, **settings):
-    assign_advantages(episodes, TrainSettings(**settings))
+    assign_advantages(episodes, build_settings(TrainSettings, **settings))
     return [episode.advantage for episode in episodes]
 
 
 def test_each_episode_counts_once_however_many_calls_it_made():
-    """Pitfall 15."""
     assert advantages([episode(0, 1, calls=23), episode(0, -1)]) == pytest.approx([R, -R], abs=1e-5)
     assert advantages([episode(0, 1, calls=9), episode(0, 2), episode(0, 3)]) == pytest.approx([-1, 0, 1], abs=1e-5)
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.floats(-5, 5)), min_size=1), st.randoms(use_true_random=False))
 def test_groups_go_by_id_and_not_by_order(scores, rng):
-    """Pitfall 16."""
     episodes = [episode(*score) for score in scores]
     before = advantages(episodes)
     advantages(rng.sample(episodes, len(episodes)))
@@ -58,14 +57,13 @@ def test_groups_go_by_id_and_not_by_order(scores, rng):
 @pytest.mark.parametrize("reward", [0.2, 0.35, 0.1])
 @pytest.mark.parametrize("size", [1, 2, 3, 7])
 def test_ties_give_exactly_zero(reward, size):
-    """Pitfall 17."""
     assert advantages([episode(0, reward) for _ in range(size)]) == [0] * size
 
 
 def test_a_failed_episode_is_left_out_of_its_group_and_of_training():
     episodes = [episode(0, None, calls=5), episode(0, 1), episode(1, None), episode(1, 0), episode(1, 1)]
     assert advantages(episodes) == pytest.approx([None, 0, None, -R, R], abs=1e-5)
-    assert len(rows_of(episodes)) == 3
+    assert len(training_samples(episodes)) == 3
 
 
 def test_the_peak_penalty_follows_normalisation_and_spares_failures_and_episodes_without_beliefs():
@@ -77,7 +75,7 @@ def test_the_peak_penalty_follows_normalisation_and_spares_failures_and_episodes
 def test_grading_keeps_the_peak_penalty_and_trains_the_first_belief_twice(grader):
     episodes = [episode(0, 1, peak=80, pairs=[pair(0, 1), pair(1, None)]), episode(0, 1, peak=20)]
     advantages(episodes, belief_penalty=0.01, grader=grader, grader_weight=3)
-    assert [row.advantage for row in rows_of(episodes)] == pytest.approx([-0.3, -3 * R, 3 * R, 0.3], abs=1e-5)
+    assert [row.advantage for row in training_samples(episodes)] == pytest.approx([-0.3, -3 * R, 3 * R, 0.3], abs=1e-5)
 
 
 LONG = {"grader": "reconstruction", "belief_penalty": 0.01, "grader_weight": 5}
@@ -101,11 +99,11 @@ LONG = {"grader": "reconstruction", "belief_penalty": 0.01, "grader_weight": 5}
     ],
 )
 def test_pair_advantages_worked_out_by_hand(graded, settings, expected):
-    assert pair_advantages(graded, TrainSettings(**settings)) == pytest.approx(expected, abs=1e-4)
+    assert pair_advantages(graded, build_settings(TrainSettings, **settings)) == pytest.approx(expected, abs=1e-4)
 
 
 def test_calls_without_tokens_are_not_trained():
     frozen = episode(0, 1)
     frozen.calls.append(call(trained=False))
     advantages([frozen])
-    assert len(rows_of([frozen])) == 1
+    assert len(training_samples([frozen])) == 1

@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 
 from abbel_cli.engines.chat import ChatFormat
-from abbel_cli.errors import UserError
-from abbel_cli.training.demonstrations import episode_files, stored_episodes
+from abbel_cli.runs.folder import episode_files
+from abbel_cli.training.warm_start import stored_episodes
+from abbel_cli.util.errors import UserError
 from tests.support.models import plain_logprobs, stock
 from tests.support.provider import serving, write_games
 

@@ -17,13 +17,14 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from abbel_cli.agent.memory import Memory
+from abbel_cli.learner import gradients as accumulator
+from abbel_cli.learner import hybrid_engine as stack
+from abbel_cli.learner.optimizer import Optimizer
+from abbel_cli.learner.policy import Policy
 from abbel_cli.runs.checkpoints import OPTIMIZER
 from abbel_cli.runs.folder import Run
-from abbel_cli.training import advantages, passes, stack
-from abbel_cli.training.optimizer import Optimizer
-from abbel_cli.training.policy import Policy
-from abbel_cli.training.rollouts import Rollouts
-from abbel_cli.training.validation import Validation
+from abbel_cli.training import advantages
+from abbel_cli.training.rollouts import Rollouts, Validation
 from tests.support.models import CHAT_TEMPLATE, plain_logprobs, stock
 
 
@@ -50,8 +51,10 @@ def assert_same_checkpoint(one, other, step):
     ("sign", "options"), [(1, []), (1, ["--lora-rank", 8, "--lr", 0.02]), (1, ["--staleness", 2]), (-1, [])]
 )
 def test_grpo_raises_the_reward_unless_the_advantage_is_flipped(abbel, toy_recipe, monkeypatch, sign, options):
-    centred = advantages.centred
-    monkeypatch.setattr(advantages, "centred", lambda *args: [sign * value for value in centred(*args)])
+    group_advantages = advantages.group_advantages
+    monkeypatch.setattr(
+        advantages, "group_advantages", lambda *args: [sign * value for value in group_advantages(*args)]
+    )
     flags = ["--steps", 20, "--tasks-per-step", 4, "--group-size", 8, "--turns", 1, "--max-calls", 1, "--lr", 0.005]
     assert abbel("train", toy_recipe, "--out", "run", *flags, *options).code == 0
     rewards = [line["reward"] for line in metrics("run")]
@@ -82,7 +85,7 @@ def test_the_run_folder(abbel, toy_recipe):
     ],
 )
 def test_two_steps_then_two_more_equal_four(abbel, toy_recipe, options):
-    """Pitfall 26. The KL in the metrics shows that the reference stayed the original model."""
+    """The KL in the metrics shows that the reference stayed the original model."""
     for out, steps in (("straight", 4), ("resumed", 2), ("resumed", 4)):
         assert abbel("train", toy_recipe, "--out", out, "--steps", steps, *options).code == 0
     assert_same_run("straight", "resumed", 4)
@@ -93,7 +96,6 @@ def test_two_steps_then_two_more_equal_four(abbel, toy_recipe, options):
 
 
 def test_a_runs_recipe_repeats_it_and_another_seed_does_not(abbel, toy_recipe):
-    """Pitfall 8."""
     abbel("train", toy_recipe, "--out", "first")
     assert abbel("train", "first/recipe.yaml", "--out", "again").refused("--trust-code")
     abbel("train", "first/recipe.yaml", "--out", "again", "--trust-code")
@@ -103,13 +105,12 @@ def test_a_runs_recipe_repeats_it_and_another_seed_does_not(abbel, toy_recipe):
 
 
 def test_a_kill_while_saving_leaves_only_whole_checkpoints(abbel, toy_recipe, monkeypatch):
-    """Pitfall 27."""
     train = ["train", toy_recipe, "--steps", 4, "--save-every", 2]
     abbel(*train, "--out", "straight")
     with monkeypatch.context() as patch:
         save = Optimizer.save
         patch.setattr(Optimizer, "save", lambda self, path: 1 / ("step_4" not in str(path)) and save(self, path))
-        patch.setattr("abbel_cli.files.discard", lambda path: None)  # A killed process cleans nothing up.
+        patch.setattr("abbel_cli.util.files.discard", lambda path: None)  # A killed process cleans nothing up.
         with pytest.raises(ZeroDivisionError):
             abbel(*train, "--out", "killed")
     assert Path("killed/checkpoints/.step_4.partial/model.safetensors").exists()
@@ -145,9 +146,9 @@ def test_an_interruption_saves_the_finished_steps(abbel, toy_recipe, monkeypatch
         "finalizer": (Memory, "record"),
         "library": (Memory, "record"),
         "rollout": (EmbeddedBackend, "step"),
-        "update": (passes.Passes, "_loss"),
+        "update": (accumulator.GradientAccumulator, "_loss"),
         "optimizer": (Optimizer, "step"),
-        "sync": (stack.Stack, "sync"),
+        "sync": (stack.HybridEngine, "sync"),
         "log": (Run, "log_step"),
     }[where]
     original, due = getattr(owner, name), [number]
@@ -215,9 +216,10 @@ def test_a_checkpoint_is_written_while_the_next_step_plays_and_holds_its_own_wei
 
 @pytest.mark.parametrize("rank", [0, 4])
 def test_a_skipped_sync_stops_the_run(abbel, toy_recipe, monkeypatch, rank):
-    """Pitfall 13."""
-    sync = stack.Stack.sync
-    monkeypatch.setattr(stack.Stack, "sync", lambda self: self.adapter if self.learner.updates == 2 else sync(self))
+    sync = stack.HybridEngine.sync
+    monkeypatch.setattr(
+        stack.HybridEngine, "sync", lambda self: self.adapter if self.learner.updates == 2 else sync(self)
+    )
     result = abbel(
         "train", toy_recipe, "--out", "run", "--steps", 4, "--lora-rank", rank, "--lr", 0.01, "--temperature", 0.6
     )
@@ -226,7 +228,6 @@ def test_a_skipped_sync_stops_the_run(abbel, toy_recipe, monkeypatch, rank):
 
 
 def test_changes_to_finished_work_are_refused_by_name(abbel, toy_recipe, tmp_path):
-    """Pitfall 26."""
     data = tmp_path / "data.txt"
     data.write_text("one")
     train = ["train", toy_recipe, "--out", "run", "--data", data]
@@ -251,7 +252,6 @@ def test_without_out_each_run_gets_a_folder_of_its_own(abbel, toy_recipe):
 
 @pytest.mark.parametrize("rank", [0, 4])
 def test_a_warm_start_is_step_zero_and_the_reference(abbel, tiny, rank):
-    """Pitfall 25 too."""
     flags = [
         "--model",
         tiny().folder,
@@ -295,12 +295,10 @@ def test_validation_marks_the_best_and_retention_spares_it(abbel, toy_recipe):
 
 
 def test_an_outage_that_persists_stops_the_run(abbel, toy_recipe):
-    """Pitfall 28."""
     result = abbel("train", toy_recipe, "--out", "run", "--outage")
     assert result.code == 1 and "the scorer is down" in result.err and metrics("run") == []
 
 
 def test_overflow_is_counted_and_training_goes_on(abbel, toy_recipe):
-    """Pitfall 4."""
     assert abbel("train", toy_recipe, "--out", "run", "--mode", "full", "--max-prompt-tokens", 200).code == 0
     assert [(line["end_overflow"], line["end_parse_failure"]) for line in metrics("run")] == [(1, 0)] * 2

@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from abbel_cli.cli import main
+from abbel_cli.learner.hybrid_engine import HybridEngine
 from abbel_cli.runs.folder import Run
 from abbel_cli.training import loop
-from abbel_cli.training.stack import Stack
 from tests.support.vllm_process import needs_vllm, run_python
 
 pytestmark = needs_vllm
@@ -17,7 +17,7 @@ ROUNDING = 1e-3
 
 @pytest.mark.parametrize("rank", [0, 4])
 def test_the_sampler_follows_the_learner_and_a_skipped_sync_shows(abbel, toy_recipe, tmp_path, rank):
-    """Pitfalls 10, 11, 13, 24 and 25. Step 1 is trained elsewhere, so that vLLM starts by resuming."""
+    """Step 1 is trained elsewhere, so that vLLM starts by resuming."""
     train = ["train", toy_recipe, "--out", tmp_path / "run", "--lora-rank", rank, "--lr", 0.02, "--temperature", 0.6]
     assert abbel(*train, "--steps", 1).code == 0
     run_python(__file__, *train, "--steps", 5, "--engine", "vllm")
@@ -34,8 +34,9 @@ def test_the_sampler_follows_the_learner_and_a_skipped_sync_shows(abbel, toy_rec
 @pytest.mark.gpu
 @pytest.mark.parametrize("rank", [0, 8])
 def test_on_a_gpu_the_sampler_follows_the_learner_through_sleep(toy_recipe, tmp_path, rank):
-    """Pitfall 10, with memory really given up."""
-    sleepy = "from abbel_cli.models.budget import Budget; Budget.must_sleep = lambda _: True; import abbel_cli.__main__"
+    """Memory is really given up."""
+    sleepy = "from abbel_cli.models.memory_plan import MemoryPlan; MemoryPlan.must_sleep = lambda _: True"
+    sleepy += "; import abbel_cli.__main__"
     flags = ["--engine", "vllm", "--precision", "bf16", "--lora-rank", rank, "--lr", 0.02, "--steps", 4]
     run_python("-c", sleepy, "train", toy_recipe, *flags, "--out", tmp_path / "run")
     assert max(line["logprob_gap"] for line in Run(tmp_path / "run").metrics()) < 0.05
@@ -47,7 +48,7 @@ def replies(folder):
 
 
 if __name__ == "__main__":
-    sync = Stack.sync
+    sync = HybridEngine.sync
     loop.is_rounding = lambda *_: True  # The gap is to be seen, not stopped at.
-    Stack.sync = lambda stack: stack.adapter if stack.learner.updates == 3 else sync(stack)
+    HybridEngine.sync = lambda stack: stack.adapter if stack.learner.updates == 3 else sync(stack)
     main(sys.argv[1:])

@@ -9,12 +9,12 @@ from torch import Tensor
 from abbel_cli.engines.embedded.linear import Adapter, Linears
 from abbel_cli.engines.embedded.runners import BatchedRunner, PlainRunner
 from abbel_cli.engines.embedded.sequence import Sequence
-from abbel_cli.engines.sampler import Completion, Request
-from abbel_cli.errors import UserError
+from abbel_cli.engines.sampler import Request, SampledTokens
 from abbel_cli.models.adapters import read_adapter
 from abbel_cli.models.layers import is_packable
 from abbel_cli.models.machine import Machine
 from abbel_cli.models.source import ModelSource
+from abbel_cli.util.errors import UserError
 
 MAX_SEQUENCES = 128
 
@@ -40,7 +40,7 @@ class EmbeddedBackend:
             self._runner.release(sequence)
 
     @torch.no_grad()
-    def step(self) -> dict[int, Completion]:
+    def step(self) -> dict[int, SampledTokens]:
         running, reserved = list[Sequence](), 0
         for sequence in self._sequences.values():
             reserved += len(sequence.request.prompt) + sequence.request.max_tokens
@@ -85,7 +85,7 @@ class EmbeddedBackend:
         self._runner.clear_cache()
 
     def sleep(self) -> None:
-        """It keeps its memory."""
+        """Does nothing: the embedded engine cannot lend its memory."""
 
     def wake(self) -> None: ...
 

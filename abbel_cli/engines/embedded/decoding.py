@@ -13,7 +13,7 @@ from abbel_cli.models.layers import after_attention, before_attention, embed
 
 
 def decode(model: PreTrainedModel, store: Tensor, sequences: list[Sequence]) -> Tensor:
-    """The last layer's state for each sequence's next token, whose keys and values go into its last page."""
+    """Returns the last layer's state for each sequence's next token, whose keys and values go into its last page."""
     rows = sequences * 2 if len(sequences) == 1 else sequences  # A dimension of one would be compiled apart.
     # In the order in which they lie in memory, so that the processor fetches ahead.
     pages = sorted(
@@ -37,7 +37,7 @@ def decode(model: PreTrainedModel, store: Tensor, sequences: list[Sequence]) -> 
 def _layer(
     layer: Any, hidden_SC: Tensor, cos: Tensor, sin: Tensor, keys: Tensor, values: Tensor, *indices: Tensor
 ) -> Tensor:
-    """P counts the pages in use, and the table lists each sequence's among those, padded with -1."""
+    """Runs one layer. P counts the pages in use, and the table lists each sequence's, padded with -1."""
     last_S, offset_S, page_P, owner_P, filled_P, table_SM = indices
     query_SHD, keys[last_S, :, offset_S], values[last_S, :, offset_S] = before_attention(layer, hidden_SC, cos, sin)
     query_SKGD = _stored(query_SHD.float() * layer.self_attn.scaling).unflatten(1, (keys.shape[1], -1))
@@ -52,11 +52,11 @@ def _layer(
 
 
 def _products(left_PKGI: Tensor, right_PKIJ: Tensor) -> Tensor:
-    """`left @ right` in fp32. Written as a sum for each head of a group, it compiles to one loop that reads once."""
+    """Returns `left @ right` in fp32. As a sum for each head of a group, it compiles to one loop that reads once."""
     sums = [_stored((row_PKI[..., None] * right_PKIJ.float()).sum(2)) for row_PKI in left_PKGI.unbind(2)]
     return torch.stack(sums, 2)
 
 
 def _stored(tensor: Tensor) -> Tensor:
-    """The same tensor. The compiler must now compute it once, and not again inside each loop that reads it."""
+    """Makes the compiler materialise `tensor` once, instead of inlining it into each reader."""
     return tensor.as_strided(tensor.shape, tensor.stride())

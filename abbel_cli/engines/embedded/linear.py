@@ -7,18 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from abbel_cli.cpu.linear import packed_weight
 from abbel_cli.models.layers import GATE_UP, QKV, is_packable
-
-# Under its own name, the compiler takes oneDNN's operator only for weights that never change.
-torch.library.define("abbel::packed_linear", "(Tensor input, Tensor packed, Tensor? bias) -> Tensor")
-torch.library.impl(
-    "abbel::packed_linear",
-    "default",
-    lambda *args: torch.ops.mkldnn._linear_pointwise.default(*args, "none", [], ""),
-)
-torch.library.register_fake(
-    "abbel::packed_linear", lambda input, packed, bias: input.new_empty(*input.shape[:-1], packed.shape[0])
-)
 
 
 @dataclass(eq=False)
@@ -38,11 +28,9 @@ class Product:
         self.refresh()
 
     def refresh(self) -> None:
-        """Call after the weights change."""
-        first, self.packed = self.layers[0], None
-        packs = first.weight.is_cpu and torch.backends.mkldnn.is_available()
-        if packs and (first.weight.dtype != torch.bfloat16 or torch.ops.mkldnn._is_mkldnn_bf16_supported()):
-            self.packed = torch.ops.mkldnn._reorder_linear_weight(torch.cat([x.weight for x in self.layers]), 32)
+        """Lays the weights out again. Call it after they change."""
+        first, self.packed = self.layers[0], packed_weight([layer.weight for layer in self.layers])
+        if self.packed is not None:
             self.bias = None if first.bias is None else torch.cat([layer.bias for layer in self.layers])
             self.widths = [layer.out_features for layer in self.layers]
 
@@ -87,7 +75,7 @@ class Linears:
             product.refresh()
 
     def route(self, active: list[tuple[Adapter, Tensor | None]]) -> None:
-        """Set the adapters of the next pass, each with its tokens; None stands for all of them."""
+        """Sets the adapters of the next pass, each with its tokens; None stands for all of them."""
         if all(tokens is None for _, tokens in active + self._routed) and active == self._routed:
             return
         self._routed = active

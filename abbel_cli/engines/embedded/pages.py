@@ -1,11 +1,16 @@
-"""Keys and values in fixed-size pages, and attention over them for a batch of new tokens."""
+"""The KV cache: fixed-size pages, attention over them for a batch of new tokens, and the prefix cache."""
+
+from bisect import bisect_left, insort
+from collections import Counter, OrderedDict
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from abbel_cli.engines.embedded.linear import Adapter
 from abbel_cli.engines.embedded.sequence import Sequence
 from abbel_cli.models.attention import as_bias, masked_attention, suits_matmul
+from abbel_cli.util.sequences import common_prefix
 
 PAGE = 64
 # The number of pages is rounded up to this, since each new shape makes the CPU's kernels compile again.
@@ -34,7 +39,7 @@ class PagePool:
             self._owners.append(sequence)
 
     def release(self, sequence: Sequence) -> None:
-        """The last page moves into each one that is freed."""
+        """Frees a sequence's pages, and moves the last page into each."""
         for page in sorted(sequence.pages, reverse=True):
             moved, last = self._owners.pop(), len(self._owners)
             if page != last:
@@ -44,7 +49,7 @@ class PagePool:
         sequence.pages = []
 
     def copy_out(self, sequence: Sequence) -> list[Tensor]:
-        """Full pages never change, so a copy that exists already is shared."""
+        """Returns copies of a sequence's pages. Full pages never change, so an existing copy is shared."""
         pages = sequence.copies + [self.store[:, :, page].clone() for page in sequence.pages[len(sequence.copies) :]]
         sequence.copies = pages[: sequence.computed // PAGE]
         return pages
@@ -78,7 +83,7 @@ class PagedLayout:
 
 
 def _similar_runs(batch: list[tuple[Sequence, int]]) -> list[list[tuple[Sequence, int]]]:
-    """Neighbours are padded to one shape and attend together, unless that would more than double their work."""
+    """Groups neighbours that can be padded to one shape without more than doubling their work."""
     runs: list[list[tuple[Sequence, int]]] = []
     for item in batch:
         joined = [*runs[-1], item] if runs else []
@@ -143,3 +148,50 @@ class _InPlace(_Gathered):
         weights = weights.view(rows, heads, most, PAGE).transpose(1, 2).reshape(rows * most, key_heads, -1, PAGE)
         partial = weights.index_select(0, self.place_P) @ values[: self.top]
         return (self.owned_SP @ partial.view(self.top, -1)).view(query_NHD.shape)
+
+
+class PrefixStore:
+    """Holds at most `capacity` distinct pages, and forgets the least recently used sequence first."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self._users = capacity, Counter[int]()
+        self._sorted: dict[Adapter | None, list[tuple[int, ...]]] = {}
+        self._pages: OrderedDict[tuple[Adapter | None, tuple[int, ...]], list[Tensor]] = OrderedDict()
+
+    def longest(self, adapter: Adapter | None, tokens: list[int]) -> tuple[int, list[Tensor]]:
+        """Returns the length and pages of the longest cached prefix. In sorted order, that is a neighbour's."""
+        known, wanted = self._sorted.get(adapter, []), tuple(tokens)
+        place = bisect_left(known, wanted)
+        shared, best = max(
+            ((common_prefix(k, wanted), k) for k in known[max(place - 1, 0) : place + 1]), default=(0, ())
+        )
+        if not shared:
+            return 0, []
+        self._pages.move_to_end((adapter, best))
+        return shared, self._pages[adapter, best]
+
+    def add(self, adapter: Adapter | None, tokens: list[int], pages: list[Tensor]) -> None:
+        known, new = self._sorted.setdefault(adapter, []), tuple(tokens)
+        place = bisect_left(known, new)
+        if place < len(known) and known[place][: len(new)] == new:
+            return
+        if place and new[: len(known[place - 1])] == known[place - 1]:
+            self._forget(adapter, known[place - 1])
+        insort(known, new)
+        self._pages[adapter, new] = pages
+        self._users.update(map(id, pages))
+        while len(self._users) > self.capacity:
+            self._forget(*next(iter(self._pages)))
+
+    def clear(self) -> None:
+        self._users.clear()
+        self._sorted.clear()
+        self._pages.clear()
+
+    def _forget(self, adapter: Adapter | None, tokens: tuple[int, ...]) -> None:
+        known = self._sorted[adapter]
+        del known[bisect_left(known, tokens)]
+        for page in map(id, self._pages.pop((adapter, tokens))):
+            self._users[page] -= 1
+            if not self._users[page]:
+                del self._users[page]

@@ -8,13 +8,12 @@ from transformers import PreTrainedModel
 
 from abbel_cli.engines.embedded.decoding import decode
 from abbel_cli.engines.embedded.linear import Adapter, Linears
-from abbel_cli.engines.embedded.pages import PagedLayout, PagePool, pages_for
-from abbel_cli.engines.embedded.prefixes import PrefixStore
+from abbel_cli.engines.embedded.pages import PagedLayout, PagePool, PrefixStore, pages_for
 from abbel_cli.engines.embedded.sequence import Sequence, advance
 from abbel_cli.engines.sampler import Request
-from abbel_cli.models.compiling import compiling_fault
+from abbel_cli.models.compiling import compile_failure
 from abbel_cli.models.layers import hidden_states, use_layouts
-from abbel_cli.models.tokens import common_prefix
+from abbel_cli.util.sequences import common_prefix
 
 _PROMPT_TOKENS_PER_STEP = {"cpu": 768, "mps": 2048, "cuda": 4096}
 # A prompt waits a step if that lets it copy this many more tokens from one that is being computed.
@@ -43,7 +42,7 @@ class PlainRunner:
         sequence.cache = None
 
     def clear_cache(self) -> None:
-        """It shares nothing between sequences."""
+        """Does nothing: sequences share no cache here."""
 
 
 class BatchedRunner:
@@ -53,11 +52,11 @@ class BatchedRunner:
         use_layouts(model)
         self.model, self.linears = model, linears
         self.pool, self.prefixes = PagePool(model), PrefixStore(pages_for(cache_tokens))
-        self.compiled = compile and not compiling_fault(self._trial_results)
+        self.compiled = compile and not compile_failure(self._trial_results)
 
     @torch.no_grad()
     def _trial_results(self, compile: bool) -> list[Tensor]:
-        """The first layer's states of some made-up prompts, and of one more token of each."""
+        """Returns the first layer's states of some made-up prompts, and of one more token of each."""
         body, layers = self.model.model, self.model.model.layers
         body.layers = layers[:1]  # Through many, rounding would grow past what a mistake might be.
         sequences = [
@@ -86,7 +85,7 @@ class BatchedRunner:
                 self.prefixes.add(sequence.adapter, sequence.tokens[: sequence.computed], self.pool.copy_out(sequence))
 
     def _states(self, batch: list[tuple[Sequence, int]], compile: bool) -> Tensor:
-        """The last layer's states of the batch's new tokens."""
+        """Returns the last layer's states of the batch's new tokens."""
         adapted, size = defaultdict[Adapter | None, list[int]](list), 0
         for sequence, count in batch:
             self.pool.cover(sequence, sequence.computed + count)
@@ -105,7 +104,7 @@ class BatchedRunner:
         return torch.cat(states)
 
     def _schedule(self, sequences: list[Sequence]) -> list[tuple[Sequence, int]]:
-        """The sequences of this pass, each with how many tokens it computes."""
+        """Returns the sequences of this pass, each with how many tokens it computes."""
         batch: list[tuple[Sequence, int]] = []
         prompts: list[Sequence] = []
         room = _PROMPT_TOKENS_PER_STEP[self.model.device.type]

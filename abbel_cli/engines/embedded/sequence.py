@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from abbel_cli.engines.embedded.linear import Adapter
-from abbel_cli.engines.sampler import Completion, Request
+from abbel_cli.engines.sampler import Request, SampledTokens
 
 
 @dataclass(eq=False)
@@ -19,7 +19,7 @@ class Sequence:
     tokens: list[int] = field(init=False)
     computed: int = 0
     """How many of the tokens have their keys and values cached."""
-    result: Completion = field(default_factory=Completion)
+    result: SampledTokens = field(default_factory=SampledTokens)
     done: bool = False
     pages: list[int] = field(default_factory=list)
     copies: list[Tensor] = field(default_factory=list)
@@ -39,11 +39,11 @@ class Sequence:
         return len(self.request.prompt) - 1 - self.request.scored
 
     def reads(self, count: int) -> int:
-        """Of the next `count` tokens, how many at the end need logits."""
+        """Returns how many of the next `count` tokens, at their end, need logits."""
         return max(0, min(count, self.computed + count - self.first_read))
 
     def draws(self, reads: int) -> list[tuple[float, int]]:
-        """For each such token, a uniform number to sample with, or else the id that is being scored."""
+        """Returns, for each such token, a uniform number to sample with, or else the id that is being scored."""
         if not self.request.scored:
             return [(self._rng.random(), -1)] * reads if reads else []
         start = self.first_read + 1 + len(self.result.ids)
@@ -61,7 +61,7 @@ class Sequence:
 
 
 def advance(batch: list[tuple[Sequence, int]], logits_RV: Tensor) -> None:
-    """Give each sequence, which has just computed that many tokens, what its rows of the logits decide."""
+    """Gives each sequence, which has just computed that many tokens, what its rows of the logits decide."""
     owners, draws = [], []
     for sequence, count in batch:
         reads = sequence.reads(count)

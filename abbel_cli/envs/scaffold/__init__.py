@@ -3,13 +3,13 @@
 import re
 from pathlib import Path
 
-from abbel_cli.errors import UserError
+from abbel_cli.util.errors import UserError
 
 _HERE = Path(__file__).parent
 
 
 def write_scaffold(place: Path) -> list[Path]:
-    """Write NAME.py and NAME.yaml, where `place` is FOLDER/NAME."""
+    """Writes NAME.py and NAME.yaml, where `place` is FOLDER/NAME."""
     name = place.name.removesuffix(".py")
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]*", name):
         raise UserError(f"An environment cannot be called {name!r}; use a letter, then letters, digits, _ and -.")

@@ -1,0 +1,1 @@
+"""Records, settings, metrics and the protocols between stages. Imports without torch."""

@@ -1,0 +1,1 @@
+"""Tuning that serves CPUs alone."""

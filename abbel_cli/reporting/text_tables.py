@@ -1,0 +1,88 @@
+"""Rows as tables: for people to read, and as CSV."""
+
+import csv
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from abbel_cli.core.metrics import LEFT_TO_THE_FILES, ended, is_share
+from abbel_cli.core.records import End
+from abbel_cli.reporting.charts import words
+from abbel_cli.util.sequences import grouped
+
+_ALWAYS_A_COLUMN = ("setting", "step", "against", "against_step", "errors", "ended")
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+@dataclass(frozen=True)
+class TextCell:
+    value: str
+    error: str = ""
+    clear: bool = False
+    """A difference of more than two standard errors."""
+
+
+@dataclass(frozen=True)
+class TextTable:
+    title: str
+    """What all its rows share."""
+    columns: dict[str, bool]
+    """Each heading, and whether numbers stand under it."""
+    rows: list[list[TextCell]]
+
+
+def text_tables(rows: Sequence[Mapping[str, Any]], differences: bool = False) -> list[TextTable]:
+    """Returns a table for each environment, since each has figures of its own."""
+    return [_text_table(group, differences) for group in grouped(rows, lambda row: row["env"]).values()]
+
+
+def _names(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row))
+
+
+def _text_table(rows: Sequence[Mapping[str, Any]], differences: bool) -> TextTable:
+    rows = [{**row, "ended": ended(row) or None} for row in rows]
+    every = [name for name in _names(rows) if name.removeprefix("end_") not in get_args(End)]
+    names = [name for name in every if not name.endswith("_sem") and name not in LEFT_TO_THE_FILES]
+    names = [
+        name
+        for name in names
+        if any(row.get(name) not in (None, 0 if name.endswith(("errors", "retries")) else None) for row in rows)
+    ]
+    facts = [n for n in names if n not in _ALWAYS_A_COLUMN and f"{n}_sem" not in every and "published_" not in n]
+    shared = [name for name in facts if all(row.get(name) == rows[0].get(name) for row in rows)]
+    labelled = ("model", "mode") if "setting" in names else ()
+    columns = [name for name in names if name not in (*shared, *labelled)]
+    for name in [name for name in columns if name.startswith("published_")]:
+        columns.remove(name)
+        beside = name.removeprefix("published_")
+        columns.insert(columns.index(beside) + 1 if beside in columns else len(columns), name)
+    return TextTable(
+        ", ".join(f"{words(name)} {_text(rows[0], name, False).value}" for name in shared),
+        {words(name): not any(isinstance(row.get(name), str) for row in rows) for name in columns},
+        [[_text(row, name, differences) for name in columns] for row in rows],
+    )
+
+
+def _text(row: Mapping[str, Any], name: str, difference: bool) -> TextCell:
+    value, error = row.get(name), row.get(f"{name}_sem")
+    if not isinstance(value, float):
+        return TextCell("" if value is None else str(value))
+    form = ".1%" if is_share(name) else ".1f" if name.endswith("tokens") else ".3f"
+    if error is None:
+        return TextCell(format(value, form if is_share(name) else "g"))
+    clear = difference and abs(value) > 2 * error > 0
+    return TextCell(format(value, f"+{form}" if difference else form), f"± {error:{form}}", clear)
+
+
+def as_csv(rows: Sequence[Mapping[str, Any]]) -> str:
+    """Returns the rows as CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    names, text = _names(rows), io.StringIO()
+    lines: list[Sequence[object]] = [names, *([row.get(name) for name in names] for row in rows)]
+    csv.writer(text).writerows([_inert(cell) for cell in line] for line in lines)
+    return text.getvalue()
+
+
+def _inert(cell: object) -> object:
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_STARTS) else cell

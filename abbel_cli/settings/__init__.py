@@ -1,1 +1,0 @@
-"""The typed settings schema, and the recipes that fill it."""

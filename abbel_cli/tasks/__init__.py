@@ -1,0 +1,1 @@
+"""The built-in environments, each with its data code. Imports without torch."""

@@ -1,0 +1,1 @@
+"""ColBench: question a simulated user, then submit one Python function for hidden tests."""

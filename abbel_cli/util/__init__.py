@@ -1,0 +1,1 @@
+"""Files, asyncio, errors and readers of tables. Nothing here knows of agents."""

@@ -53,6 +53,8 @@ def _figures(episode: Episode) -> Figures:
         "prompt_tokens": sum(call.prompt_tokens for call in calls),
         "reply_tokens": sum(call.reply_tokens for call in calls),
     }
+    if (uncached := episode.uncached_tokens) is not None:
+        figures["uncached_tokens"] = uncached
     if calls:
         figures["cut_off_replies"] = sum(call.cut_off for call in calls) / len(calls)
         figures["parse_failures"] = sum(not call.parsed for call in calls) / len(calls)

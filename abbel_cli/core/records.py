@@ -80,6 +80,8 @@ class Call(Reply):
     turn: int
     messages: SkipValidation[list[Message]] = []  # Validation would copy the whole history for each call.
     parsed: bool = True
+    cached_tokens: int | None = None
+    """The longest start of its prompt that an earlier call of the episode computed. Format version 1 lacks it."""
     prompt_delta: PromptDelta | None = Field(None, exclude=True, repr=False)
     """Set only while an episode is being read."""
 
@@ -168,6 +170,13 @@ class Episode(BaseModel):
     def peak_tokens(self) -> int:
         """The largest call, prompt and reply together."""
         return max((call.prompt_tokens + call.reply_tokens for call in self.calls), default=0)
+
+    @property
+    def uncached_tokens(self) -> int | None:
+        """The tokens that a server with a perfect prefix cache would compute for it."""
+        if any(call.cached_tokens is None for call in self.calls):
+            return None
+        return sum(call.prompt_tokens + call.reply_tokens - (call.cached_tokens or 0) for call in self.calls)
 
     @property
     def peak_belief_tokens(self) -> int:

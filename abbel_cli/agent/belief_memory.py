@@ -16,7 +16,7 @@ from abbel_cli.util.secrets import mask
 
 _SETTINGS = {
     *("mode", "prompts", "seed", "temperature", "max_reply_tokens"),
-    *("belief_every", "max_belief_tokens", "keep_reasoning"),
+    *("belief_every", "max_belief_tokens", "keep_reasoning", "max_prompt_tokens"),
 }
 
 
@@ -73,6 +73,7 @@ class BeliefMemory:
         memory.action_messages(self._hint)
         whole = Reply(reply=mask(action if reply is None else reply), prompt_tokens=0, reply_tokens=0)
         memory.record(whole, Exchange(mask(action), mask(observation)))
+        memory.next_hint = self._hint
         if memory.belief_due:
             await self._believe(memory)
         self._memory, self._turn = memory, self._turn + 1

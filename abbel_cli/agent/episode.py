@@ -13,7 +13,9 @@ from typing import SupportsFloat, TypeVar
 
 from abbel_cli.agent.memory import Exchange, Memory, TaskPrompt, draft_belief, read_belief, read_reply, slip
 from abbel_cli.agent.players import Player
-from abbel_cli.core.records import Call, End, Episode, Kind, Message, Turn
+from abbel_cli.agent.prefix_cache import PrefixCounter
+from abbel_cli.core.engine import TokenCounter
+from abbel_cli.core.records import Action, Call, End, Episode, Kind, Message, Turn
 from abbel_cli.core.settings import PlaySettings
 from abbel_cli.envs.base import Environment, Game, Observation, Posterior, Score, Split
 from abbel_cli.util.concurrency import gather
@@ -23,6 +25,7 @@ from abbel_cli.util.secrets import mask
 from abbel_cli.util.tracebacks import BrokenRule, describe_failure
 
 T = TypeVar("T")
+_NO_CALL = Call(reply="", prompt_tokens=0, reply_tokens=0, kind="action", turn=0)
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,23 @@ class Observer:
         """Always called last."""
 
 
+def new_memory(game: Game, settings: PlaySettings) -> Memory:
+    return settings.memory(TaskPrompt(mask(game.instructions), mask(game.task), mask(game.action_format)), settings)
+
+
+def check_budget(game: Game, settings: PlaySettings, counter: TokenCounter) -> None:
+    """Refuses a budget that cannot hold the task and the shortest turn."""
+    memory = new_memory(game, settings)
+    memory.action_messages(game.hint())
+    memory.record(_NO_CALL, Exchange("?", "?"))
+    memory.measure = lambda messages: 0
+    if (needed := counter.count_messages(memory.action_messages(game.hint()), None)) > settings.prompt_limit:
+        raise UserError(
+            f"In mode {settings.mode_name}, the task and one turn need at least {needed} tokens, and the budget is "
+            f"{settings.prompt_limit}; raise --max-prompt-tokens."
+        )
+
+
 class _Over(Exception):
     def __init__(self, end: End) -> None:
         self.end = end
@@ -82,7 +102,7 @@ class EpisodeRunner:
         self.task_seed = derive_seed(settings.seed, split, index)
         self.seed = derive_seed(self.task_seed, member)
         self.episode = Episode(env=env.name, mode=settings.mode_name, index=index, split=split, task={})
-        self._slipped_beliefs = 0
+        self._slipped_beliefs, self._prefixes = 0, PrefixCounter()
         self._content_tokens: dict[str, int] = {}
 
     async def run(self) -> Episode:
@@ -113,16 +133,21 @@ class EpisodeRunner:
         if len(game.action_tags) > 1 and not self.settings.prompts.tags:
             raise UserError("This environment tells its actions apart by their tags; set prompts.tags to true.")
         self.episode.max_turns = game.max_turns
-        task_prompt = TaskPrompt(mask(game.instructions), mask(game.task), mask(game.action_format))
-        self.memory = self.settings.memory(task_prompt, self.settings)
+        self.memory = new_memory(game, self.settings)
+        self.memory.measure = self._measure
         self.limits = self.settings.call_limits(game.max_turns, training=self.split == "train")
         try:
-            while not (await self._act()).done:
+            passive = game.opens_passively
+            while not (seen := await (self._proceed() if passive else self._act())).done:
                 if game.turns_used >= game.max_turns:
                     return "out_of_turns"
-                if self.memory.belief_due:
+                passive, self.memory.next_hint = seen.passive, mask(game.hint()) if self.memory.fits_budget else ""
+                while self.memory.belief_due and self.memory.recent:
+                    waiting = len(self.memory.recent)
                     await self._believe()
-                elif carried := self.memory.carried():
+                    if len(self.memory.recent) >= waiting:
+                        break
+                if carried := self.memory.carried():
                     self._note_belief(carried)
         except _Over as over:
             return over.end
@@ -133,26 +158,43 @@ class EpisodeRunner:
     async def _act(self) -> Observation:
         call = await self._call("action", self.memory.action_messages(mask(self.game.hint())))
         action = read_reply(call, self.settings, self.game.grammar)
-        tag, text = (action.tag, action.text) if action else (None, None)
         if action:
             seen = await _returned(Observation, "step", self.game.step(action))
-            if not isinstance(seen.text, str):
-                raise BrokenRule("wrong type", f"`step` observed {seen.text!r:.80}; an observation is text.")
         else:
             seen = Observation(self.memory.text(self.settings.prompts.no_action, reason=slip(call)), valid=False)
-        observation = self.player.counter.clip(mask(seen.text), self.settings.max_observation_tokens, call)
-        self.game.shown(observation)
-        self.posterior = self.game.posterior()
-        truth = self.posterior.text if self.posterior else None
-        turn = Turn(action=text, tag=tag, observation=observation, valid=seen.valid, truth=truth)
-        self.episode.turns.append(turn)
-        self.game.turns_used += seen.valid or self.game.invalid_spends_turn
-        kind = tag if len(self.game.action_tags) > 1 else None
-        self.memory.record(call, Exchange("(none)" if text is None else text, observation, kind))
-        self.observer.on_turn(turn)
+        self._record(call, action, seen, asked=True)
         if not call.parsed and self.settings.on_slip == "end":
             raise _Over("parse_failure")
         return seen
+
+    async def _proceed(self) -> Observation:
+        """Takes the next observation without an action. A mode whose action calls hold its memory still makes one."""
+        call = None
+        if self.memory.writes_inline and self.memory.recent:
+            call = await self._call("action", self.memory.action_messages(""))
+        seen = await _returned(Observation, "proceed", self.game.proceed())
+        self._record(call, None, seen, asked=False)
+        return seen
+
+    def _record(self, call: Call | None, action: Action | None, seen: Observation, asked: bool) -> None:
+        if not isinstance(seen.text, str):
+            raise BrokenRule("wrong type", f"`step` observed {seen.text!r:.80}; an observation is text.")
+        game, calls = self.game, self.episode.calls
+        nearby = calls[-1] if calls else _NO_CALL
+        observation = self.player.counter.clip(mask(seen.text), self.settings.max_observation_tokens, nearby)
+        game.shown(observation)
+        self.posterior = game.posterior()
+        tag, text = (action.tag, action.text) if action else (None, None)
+        truth = self.posterior.text if self.posterior else None
+        turn = Turn(action=text, tag=tag, observation=observation, valid=seen.valid, reward=seen.reward, truth=truth)
+        self.episode.turns.append(turn)
+        game.turns_used += seen.valid or game.invalid_spends_turn
+        shown = "(none)" if asked and text is None else text
+        self.memory.record(call, Exchange(shown, observation, tag if len(game.action_tags) > 1 else None))
+        self.observer.on_turn(turn)
+
+    def _measure(self, messages: list[Message]) -> int:
+        return self.player.counter.count_messages(messages, next(reversed(self.episode.calls), None))
 
     async def _believe(self) -> None:
         attempts = 1 if self.settings.on_slip == "end" else None
@@ -163,7 +205,7 @@ class EpisodeRunner:
             self.observer.on_belief(self, self._written(draft.belief))
         self.memory.believe(draft.call, draft.belief)
         self._note_belief(draft.belief)
-        if self.posterior and (read := self.posterior.read(draft.belief)) is not None:
+        if self.posterior and not self.memory.recent and (read := self.posterior.read(draft.belief)) is not None:
             self.episode.turns[-1].belief_correct = self.posterior.matches(read)
 
     def read_belief(self, call: Call) -> str | None:
@@ -174,8 +216,9 @@ class EpisodeRunner:
         previous = memory.belief or memory.text(self.settings.prompts.no_belief)
         last = len(episode.turns) - 1
         valid = episode.turns[last].valid
-        exchanges = [(one.action, one.observation) for one in memory.recent]
-        return WrittenBelief(belief, previous, exchanges, valid, self.posterior, last, len(episode.calls) - 1)
+        exchanges = [(one.action or "", one.observation) for one in memory.to_fold]
+        posterior = self.posterior if len(exchanges) == len(memory.recent) else None
+        return WrittenBelief(belief, previous, exchanges, valid, posterior, last, len(episode.calls) - 1)
 
     def _note_belief(self, belief: str) -> None:
         turn = self.episode.turns[-1]
@@ -192,6 +235,7 @@ class EpisodeRunner:
             raise _Over("out_of_calls")
         call = await self.ask(kind, messages, len(self.episode.turns) - (kind == "belief"), len(calls))
         calls.append(call)
+        call.cached_tokens = self._prefixes.cached_tokens(call)
         if self.game.counts_content_only:
             self._count_content(call)
         self.observer.on_call(call)
@@ -217,9 +261,10 @@ class EpisodeRunner:
             ]
             episode.fixed_tokens = sum(self.player.counter.count_in_prompt(part, first) for part in shown)
         score = await _returned(Score, "score", game.score(episode))
-        if not all(isinstance(x, SupportsFloat) and math.isfinite(x) for x in [score.reward, *score.metrics.values()]):
+        rewards = [score.reward, *(turn.reward for turn in episode.turns)]
+        if not all(isinstance(x, SupportsFloat) and math.isfinite(x) for x in [*rewards, *score.metrics.values()]):
             raise BrokenRule("non-finite reward", f"the environment's score is not finite: {score}")
-        episode.reward, episode.success = float(score.reward), bool(score.success)
+        episode.reward, episode.success = math.fsum(rewards), bool(score.success)
         episode.metrics = {name: float(value) for name, value in score.metrics.items()}
 
 

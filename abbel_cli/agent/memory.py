@@ -26,14 +26,15 @@ class TaskPrompt:
 class Exchange:
     """An action and what came of it."""
 
-    action: str
+    action: str | None
+    """None after a passive observation."""
     observation: str
     tag: str | None = None
     """The kind of action, in a game that has several."""
 
     @property
     def tagged_action(self) -> str:
-        return f"<{self.tag}>{self.action}</{self.tag}>" if self.tag else self.action
+        return f"<{self.tag}>{self.action}</{self.tag}>" if self.tag else self.action or ""
 
 
 _EMPTY = "(empty)"  # Many servers and chat templates refuse a message without text.
@@ -58,7 +59,9 @@ class Memory(ABC):
     writes_inline: ClassVar[bool] = False
     """Whether an action call writes its own memory, which `carried` then returns."""
     keeps_history: ClassVar[bool] = False
-    """Whether whole replies stay in the context, which therefore needs a larger default limit."""
+    """Whether whole replies stay in the context. Unless it `fits_budget`, it then has a larger default limit."""
+    fits_budget: ClassVar[bool] = False
+    """Whether it keeps its prompts within `settings.prompt_limit`, by `measure`."""
 
     @classmethod
     def check(cls, settings: Any) -> None:
@@ -69,6 +72,10 @@ class Memory(ABC):
     def __init__(self, task_prompt: TaskPrompt, settings: Any) -> None:
         self.task_prompt, self.settings = task_prompt, settings
         self.prompts: Prompts = settings.prompts
+        self.measure: Callable[[list[Message]], int] = lambda messages: TokenCounter().count_messages(messages, None)
+        """Returns a prompt's tokens. The loop replaces this estimate with the model's own count."""
+        self.next_hint = ""
+        """The hint of the next action call, set before `belief_due` is asked."""
         self.belief: str | None = None
         self.recent: list[Exchange] = []
         """The actions and observations that the belief does not cover yet."""
@@ -76,12 +83,13 @@ class Memory(ABC):
     @abstractmethod
     def action_messages(self, hint: str) -> list[Message]: ...
 
-    def record(self, reply: Reply, exchange: Exchange) -> None:
+    def record(self, reply: Reply | None, exchange: Exchange) -> None:
+        """Takes in a turn. After a passive observation there is no reply."""
         self.recent.append(exchange)
 
     def contents(self, kind: Kind) -> list[str]:
         """Returns the beliefs, actions, observations and replies that the next call sees, without any wording."""
-        return [self.belief or "", *(text for one in self.recent for text in (one.action, one.observation))]
+        return [self.belief or "", *(text for one in self.recent for text in (one.action or "", one.observation))]
 
     @property
     def belief_due(self) -> bool:
@@ -89,7 +97,12 @@ class Memory(ABC):
 
     def belief_messages(self) -> list[Message]:
         belief = self.belief or self.text(self.prompts.no_belief)
-        return self.conversation(self.prompts.belief, belief=belief, recent=self.exchanges())
+        return self.conversation(self.prompts.belief, belief=belief, recent=self.exchanges(self.to_fold))
+
+    @property
+    def to_fold(self) -> list[Exchange]:
+        """The exchanges that the next belief takes in."""
+        return self.recent
 
     def believe(self, reply: Reply, belief: str) -> None:
         self.belief, self.recent = belief, []
@@ -98,10 +111,14 @@ class Memory(ABC):
         """Returns memory that the last action call wrote for itself, in a mode without belief calls."""
         return None
 
-    def exchanges(self) -> str:
-        return "\n".join(
-            self.text(self.prompts.exchange, action=e.action, tagged_action=e.tagged_action, observation=e.observation)
-            for e in self.recent
+    def exchanges(self, some: list[Exchange] | None = None) -> str:
+        """Returns these exchanges as text; by default, the recent ones."""
+        return "\n".join(map(self._exchange, self.recent if some is None else some))
+
+    def _exchange(self, one: Exchange) -> str:
+        template = self.prompts.passive if one.action is None else self.prompts.exchange
+        return self.text(
+            template, action=one.action or "", tagged_action=one.tagged_action, observation=one.observation
         )
 
     def text(self, template: str, **values: str) -> str:

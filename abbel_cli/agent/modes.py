@@ -1,6 +1,10 @@
 """The built-in memory modes."""
 
-from abbel_cli.agent.memory import Exchange, Memory, TaskPrompt, assistant, user
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from abbel_cli.agent.memory import Exchange, Memory, assistant, user
 from abbel_cli.core.records import Kind, Message, Reply
 from abbel_cli.core.replies import find_tag
 from abbel_cli.core.settings import PlaySettings
@@ -24,45 +28,71 @@ class BeliefOnly(Memory):
         return self.conversation(self.prompts.action, belief=belief, recent=self.exchanges(), hint=hint)
 
 
+@dataclass(frozen=True)
+class Block:
+    """A reply and the user's message that follows it. The first block of a conversation has no reply."""
+
+    reply: str | None
+    observations: tuple[str, ...] = ()
+    """The reply's own, then any that followed passively."""
+    template: str = ""
+    values: Mapping[str, str] = field(default_factory=dict)
+    messages: Sequence[Message] = ()
+    """As it was last rendered."""
+
+
 class FullHistory(Memory):
     """`full`: one growing conversation."""
 
     keeps_history = True
-
-    def __init__(self, task_prompt: TaskPrompt, settings: PlaySettings) -> None:
-        super().__init__(task_prompt, settings)
-        self.history: list[Message] = []
-        self.asked: list[Message] = []
-        self.observations: list[str] = []
-        self.unseen = ""
-        """The last observation, until a message of the conversation holds it."""
+    blocks: Sequence[Block] = (Block(None),)
+    """Replaced and never changed, so that a shallow copy of the memory stays as it was."""
 
     def action_messages(self, hint: str) -> list[Message]:
-        if not self.history:
-            self.asked = self.conversation(self.prompts.first_action, hint=hint)
-            return self.asked
         return self.ask(self.prompts.chat_action, belief=self.belief_to_repeat(), hint=hint)
 
     def belief_to_repeat(self) -> str:
         return ""
 
-    def record(self, reply: Reply, exchange: Exchange) -> None:
+    def record(self, reply: Reply | None, exchange: Exchange) -> None:
         super().record(reply, exchange)
-        self.keep(reply)
-        self.unseen = exchange.observation
-        self.observations = [*self.observations, exchange.observation]
-
-    def contents(self, kind: Kind) -> list[str]:
-        replies = [message["content"] for message in self.history if message["role"] == "assistant"]
-        return [*replies, *self.observations, self.belief_to_repeat()]
-
-    def ask(self, template: str, **values: str) -> list[Message]:
-        self.asked = [*self.history, user(self.text(template, observation=self.unseen, **values))]
-        return self.asked
+        if reply:
+            self.keep(reply)
+        *earlier, last = self.blocks
+        self.blocks = [*earlier, replace(last, observations=(*last.observations, exchange.observation))]
 
     def keep(self, reply: Reply) -> None:
-        kept = reply.reply if self.settings.keep_reasoning else reply.answer.strip()
-        self.history, self.unseen = [*self.asked, assistant(kept)], ""
+        self.blocks = [*self.blocks, Block(reply.reply if self.settings.keep_reasoning else reply.answer.strip())]
+
+    def contents(self, kind: Kind) -> list[str]:
+        texts = (text for block in self.blocks for text in (block.reply or "", *block.observations))
+        return [*texts, self.belief_to_repeat()]
+
+    def ask(self, template: str, **values: str) -> list[Message]:
+        """Ends the conversation with this request, and returns it."""
+        self.blocks = [*self.blocks[:-1], self.rendered(self.blocks[-1], template=template, values=values)]
+        return messages_of(self.blocks)
+
+    def rendered(self, block: Block, **changes: Any) -> Block:
+        block = replace(block, **changes)
+        seen = "\n".join(block.observations)
+        if block.reply is None:
+            return replace(block, messages=self.opening(seen, block))
+        asked = self.text(block.template, observation=seen, **block.values)
+        return replace(block, messages=[assistant(block.reply), user(asked)])
+
+    def opening(self, seen: str, block: Block) -> list[Message]:
+        """Returns the first messages, with any observations that came before the first reply."""
+        if "hint" not in block.values:  # It asks for a belief.
+            return self.conversation("{task}\n\n{action_format}\n\n" + block.template, observation=seen, **block.values)
+        if belief := block.values["belief"]:
+            return self.conversation(self.prompts.action, belief=belief, recent=seen, hint=block.values["hint"])
+        template = self.prompts.chat_first if seen else self.prompts.first_action
+        return self.conversation(template, observation=seen, hint=block.values["hint"])
+
+
+def messages_of(blocks: Sequence[Block]) -> list[Message]:
+    return [message for block in blocks for message in block.messages]
 
 
 class HistoryWithBeliefs(FullHistory):
@@ -93,8 +123,7 @@ class HistoryBesideBeliefs(FullHistory):
 
     def action_messages(self, hint: str) -> list[Message]:
         messages = super().action_messages(hint)
-        if self.history:
-            self.ask(self.prompts.chat_action, belief="", hint=hint)  # The history keeps no old belief.
+        self.ask(self.prompts.chat_action, belief="", hint=hint)  # The history keeps no old belief.
         return messages
 
 
@@ -116,9 +145,9 @@ class Mem1(Memory):
         follow_up = self.text(self.prompts.mem1_next, observation=self.recent[-1].observation, hint=hint)
         return [*self.conversation(self.prompts.mem1_first, hint=""), assistant(self.last_reply), user(follow_up)]
 
-    def record(self, reply: Reply, exchange: Exchange) -> None:
+    def record(self, reply: Reply | None, exchange: Exchange) -> None:
         tag = self.prompts.memory_tag
-        text = reply.reply if tag == "think" else reply.answer
+        text = "" if reply is None else reply.reply if tag == "think" else reply.answer
         self.recent, self.last_reply = [exchange], text[max(text.find(f"<{tag}>"), 0) :]
 
     def contents(self, kind: Kind) -> list[str]:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field
+from itertools import pairwise
 from types import FrameType
 from typing import Any
 
@@ -117,6 +118,7 @@ class _Check:
                 await self._episodes_repeat(env, fresh)
             self._endings()
             self._failing_tools()
+            self._repeated_history()
 
     def _starts_repeat(self, env: Environment, fresh: Environment) -> bool:
         for split, index in self.cases:
@@ -204,6 +206,12 @@ class _Check:
                     self.found(RAISES, evidence)
                 else:
                     self.findings.notes.append(f"With made-up arguments, {evidence}; try real ones with --action.")
+
+    def _repeated_history(self) -> None:
+        for play in self.plays:
+            seen = [turn.observation for turn in play.episode.turns if turn.valid and turn.observation]
+            if len(seen) > 3 and all(old != new and old in new for old, new in pairwise(seen[:4])):
+                self.found("observations repeat the history", "that defeats every memory mode; show only what is new.")
 
     def _wind_alarm(self) -> None:
         signal.setitimer(signal.ITIMER_REAL, self.timeout, self.timeout)

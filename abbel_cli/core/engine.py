@@ -33,13 +33,23 @@ class TokenCounter:
     def count_in_prompt(self, text: str, call: Call) -> int:
         return round(len(text) * _density(call))
 
+    def count_messages(self, messages: list[Message], call: Call | None) -> int:
+        """Returns a prompt's tokens: the latest call's, and an estimate for the difference that errs high."""
+        if call is None or not call.prompt_tokens:
+            return _characters(messages) // 3
+        return call.prompt_tokens + round((_characters(messages) - 0.95 * _characters(call.messages)) * _density(call))
+
     def clip(self, text: str, limit: int | None, call: Call) -> str:
         """Returns the start of the text, up to `limit` tokens."""
         return text if limit is None else text[: int(limit / (_density(call) or 0.25))]
 
 
+def _characters(messages: list[Message]) -> int:
+    return sum(len(message["content"]) for message in messages)
+
+
 def _density(call: Call) -> float:
-    return call.prompt_tokens / max(sum(len(message["content"]) for message in call.messages), 1)
+    return call.prompt_tokens / max(_characters(call.messages), 1)
 
 
 class Engine(Protocol):

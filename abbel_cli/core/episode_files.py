@@ -14,7 +14,7 @@ from abbel_cli.util.files import complete_lines
 from abbel_cli.util.secrets import mask
 from abbel_cli.util.sequences import common_prefix
 
-_LONG_MESSAGE = 4096
+_LONG_MESSAGE, _MANY_CALLS = 4096, 64
 _WITHOUT_PROMPTS: Any = {"calls": {"__all__": {"messages"}}, "pairs": {"__all__": {"second": {"messages"}}}}
 
 
@@ -32,20 +32,27 @@ def episode_line(episode: Episode) -> str:
 
 def _store_call(call: Call, stored: dict[str, Any], episode: Episode, earlier: int | None) -> None:
     delta = None if earlier is None else _delta(call.messages, episode.calls[earlier].messages, earlier)
-    stored |= {"prompt_delta": delta} if delta else {"messages": call.messages}
+    is_worthwhile = delta and (delta.messages > 2 or delta.characters or len(episode.calls) > _MANY_CALLS)
+    stored |= {"prompt_delta": delta} if is_worthwhile else {"messages": call.messages}
     if call.answer == split_reply(call.reply).answer:
         del stored["answer"]
 
 
-def _delta(messages: list[Message], earlier: list[Message], call: int) -> PromptDelta | None:
-    """Returns None unless the prompts share a conversation, or the start of a long message."""
+def _delta(messages: list[Message], earlier: list[Message], call: int) -> PromptDelta:
     shared, characters = common_prefix(earlier, messages), 0
     new = messages[shared:]
     if new and shared < len(earlier):
         characters = common_prefix(earlier[shared]["content"], new[0]["content"])
         characters = characters if characters >= _LONG_MESSAGE else 0
         new[0] = {**new[0], "content": new[0]["content"][characters:]}
-    return PromptDelta(call=call, messages=shared, characters=characters, new=new) if shared > 2 or characters else None
+    parts: list[Message | tuple[int, int]] = list(new[: bool(characters)])
+    place = len(parts)
+    while place < len(new):  # A window keeps the end of the earlier prompt, and not its start.
+        start = next((n for n in range(shared, len(earlier)) if earlier[n : n + 2] == new[place : place + 2]), None)
+        length = 1 if start is None else common_prefix(earlier[start:], new[place:])
+        parts.append(new[place] if start is None else (start, start + length))
+        place += length
+    return PromptDelta(call=call, messages=shared, characters=characters, new=parts)
 
 
 def read_episodes(file: Path) -> Iterator[Episode]:

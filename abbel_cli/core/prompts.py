@@ -18,6 +18,8 @@ _PLACEHOLDERS = {
     "action": {"belief", "recent", "hint"},
     "belief": {"belief", "recent"},
     "exchange": {"action", "tagged_action", "observation"},
+    "passive": {"observation"},
+    "chat_first": {"observation", "hint"},
     "chat_action": {"observation", "belief", "hint"},
     "chat_belief": {"observation", "belief_rules"},
     "mem1_first": {"hint"},
@@ -60,7 +62,10 @@ class Prompts(BaseModel):
         "{task}\n\nYour previous belief:\n<belief>{belief}</belief>\n\n{recent}\n\n" + f"{_BELIEVE} {_BELIEF_RULES}"
     )
     exchange: str = "Your action: {tagged_action}\nWhat you observed:\n{observation}"
+    passive: str = "What you observed:\n{observation}"
+    masked: str = "(An earlier observation, now hidden.)"
     no_belief: str = "Nothing is known yet."
+    chat_first: str = "{task}\n\n{observation}\n\n{hint}\n\n" + _ACT
     chat_action: str = "{observation}\n\nYour current belief:\n<belief>{belief}</belief>\n\n{hint}\n\n" + _ACT_AGAIN
     chat_belief: str = "{observation}\n\n" + _BELIEVE + "\n\n{belief_rules}"
     belief_rules: str = _BELIEF_RULES

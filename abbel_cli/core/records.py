@@ -64,10 +64,11 @@ class PromptDelta(BaseModel):
     """The number of that call's messages that this prompt starts with."""
     characters: int
     """The first new message starts with this many characters of that call's next one."""
-    new: list[Message]
+    new: list[Message | tuple[int, int]]
+    """A pair stands for that call's messages from the first number up to the second."""
 
     def applied(self, earlier: list[Message]) -> list[Message]:
-        new = list(self.new)
+        new = [one for part in self.new for one in (earlier[slice(*part)] if isinstance(part, tuple) else [part])]
         if self.characters:
             new[0] = {**new[0], "content": earlier[self.messages]["content"][: self.characters] + new[0]["content"]}
         return earlier[: self.messages] + new
@@ -82,6 +83,8 @@ class Call(Reply):
     parsed: bool = True
     cached_tokens: int | None = None
     """The longest start of its prompt that an earlier call of the episode computed. Format version 1 lacks it."""
+    advantage: float | None = Field(None, exclude_if=lambda advantage: advantage is None)
+    """Under `--discount`, its own in place of the episode's."""
     prompt_delta: PromptDelta | None = Field(None, exclude=True, repr=False)
     """Set only while an episode is being read."""
 
@@ -90,10 +93,11 @@ class Turn(BaseModel):
     """One action, what came of it, and the belief written afterwards."""
 
     action: str | None
-    """None when the reply held no action."""
+    """None when the reply held no action, and after a passive observation, which asks for none."""
     tag: str | None = None
     observation: str
     valid: bool = True
+    reward: float = Field(0.0, exclude_if=lambda reward: not reward)
     belief: str | None = None
     belief_tokens: int = 0
     truth: str | None = None

@@ -139,6 +139,9 @@ class ChatFormat(TokenCounter):
     def count_in_prompt(self, text: str, call: Call) -> int:
         return len(self.encode(text))
 
+    def count_messages(self, messages: list[Message], call: Call | None) -> int:
+        return len(self.encode(self.render(messages)))
+
     def clip(self, text: str, limit: int | None, call: Call) -> str:
         if limit is None or len(ids := self.encode(self.as_text(text))) <= limit:
             return text

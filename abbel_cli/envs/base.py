@@ -29,6 +29,10 @@ class Observation:
     done: bool = False
     valid: bool = True
     """False when the action broke the rules: it spends a call but no turn, and `text` says what was wrong."""
+    passive: bool = False
+    """True asks for no action: the game's `proceed` gives the next observation at once."""
+    reward: float = 0.0
+    """Earned in this turn. It is added to the score's."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,8 @@ class Game(ABC):
     max_turns: int = 10
     invalid_spends_turn: bool = False
     """True makes a broken rule, or a reply without an action, cost a turn too."""
+    opens_passively: bool = False
+    """True makes the first observation come from `proceed`, before any action."""
     turns_used: int = 0
     """Kept up to date by the loop."""
     reference: str | None = None
@@ -74,6 +80,10 @@ class Game(ABC):
 
     @abstractmethod
     async def step(self, action: Action) -> Observation: ...
+
+    async def proceed(self) -> Observation:
+        """Returns the observation that follows a passive one."""
+        raise NotImplementedError("a game with passive observations must define `async def proceed(self)`")
 
     def shown(self, text: str) -> None:  # noqa: B027
         """Receives each observation as the agent sees it, after any cut. A teacher should know no more."""

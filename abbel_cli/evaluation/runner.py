@@ -9,9 +9,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from abbel_cli.agent.episode import EpisodeRunner, play_all
+from abbel_cli.agent.episode import EpisodeRunner, check_budget, play_all
 from abbel_cli.agent.players import ModelPlayer, Player
 from abbel_cli.core.diagnosis import diagnose
+from abbel_cli.core.engine import TokenCounter
 from abbel_cli.core.records import Episode
 from abbel_cli.core.settings import EvalSettings
 from abbel_cli.engines.clients import Clients
@@ -138,6 +139,9 @@ class EvalRunner:
             varied = (recipe.continuing(recorded) if recorded else recipe).for_evaluation({**flags, **variant})
             if (key := varied.target + varied.env_settings.model_dump_json()) not in self._envs:
                 self._envs[key] = await self.open_environment(varied)
+            if varied.settings.memory.fits_budget:
+                game = await example_game(self._envs[key], varied.settings.split, self.clients)
+                check_budget(game, varied.settings, chat or TokenCounter())
             fingerprint = Fingerprint.of(varied, self._envs[key], weights, chat.fingerprint if chat else None)
             jobs.append(EvalJob(self.stores[out], row_id, varied, self._envs[key], fingerprint, run))
             jobs[-1].missing = self.ranks.on_leader(jobs[-1].find_missing)

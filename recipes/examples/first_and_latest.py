@@ -11,7 +11,7 @@ class FirstAndLatest(Memory):
     class Settings(Memory.Settings):
         latest: int = Field(2, ge=1, description="Exchanges to keep besides the first.")
 
-    def record(self, reply: Reply, exchange: Exchange) -> None:
+    def record(self, reply: Reply | None, exchange: Exchange) -> None:
         self.recent.append(exchange)
         del self.recent[1 : -self.settings.latest]
 

@@ -20,6 +20,9 @@ class CharacterCounter(TokenCounter):
     def count_in_prompt(self, text, call):
         return len(text)
 
+    def count_messages(self, messages, call):
+        return len(seen(messages))
+
     def clip(self, text, limit, call):
         return text[:limit]
 

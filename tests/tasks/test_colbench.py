@@ -3,13 +3,13 @@ import json
 import socket
 
 import pytest
-from abbel_cli.grading.graders import open_grader
 
 from abbel_cli.agent.episode import EpisodeRunner
 from abbel_cli.agent.players import ModelPlayer
 from abbel_cli.core.settings import TrainSettings
 from abbel_cli.engines.clients import Clients
 from abbel_cli.engines.http import HttpEngine
+from abbel_cli.grading.base import make_grader
 from abbel_cli.grading.pairs import PairGrading
 from abbel_cli.runs.recipe import load_recipe, shipped_recipes
 from abbel_cli.sandbox.jail import JAILS
@@ -164,7 +164,7 @@ def graded(env, engine, recipe):
     settings = load_recipe(recipe).for_training().settings
 
     async def main():
-        observer = PairGrading(await open_grader(settings, None, None, None), engine, settings)
+        observer = PairGrading(make_grader(settings), engine, settings)
         return await EpisodeRunner(env, ModelPlayer(engine, settings), settings, "train", 0, observer=observer).run()
 
     return asyncio.run(main())

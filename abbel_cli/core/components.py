@@ -21,13 +21,16 @@ COMPONENTS = {
         "full-beliefs": "abbel_cli.agent.modes:HistoryWithBeliefs",
         "mem1": "abbel_cli.agent.modes:Mem1",
         "both": "abbel_cli.agent.modes:HistoryBesideBeliefs",
+        "window": "abbel_cli.agent.budgeted:Window",
+        "mask": "abbel_cli.agent.budgeted:Mask",
+        "summary": "abbel_cli.agent.budgeted:Summary",
     },
     "grader": {
         "reconstruction": "abbel_cli.grading.reconstruction:Reconstruction",
         "domain": "abbel_cli.grading.domain:Domain",
         "outcome": "abbel_cli.grading.base:OutcomeGrader",
     },
-    "advantage": {"grpo": "abbel_cli.training.advantages:grpo"},
+    "advantage": {"grpo": "abbel_cli.training.advantages:grpo", "mean": "abbel_cli.training.advantages:mean_baseline"},
     "loss": {"clipped": "abbel_cli.training.losses:clipped"},
 }
 WITH_SETTINGS = ("mode", "grader")

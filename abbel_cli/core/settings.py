@@ -59,7 +59,7 @@ class PlaySettings(Settings):
     mode: str = option("abbel", f"What each call sees: {_choices('mode')}.", "Episodes")
     max_reply_tokens: int | None = option(512, "The longest reply.", "Episodes", ge=1)
     max_prompt_tokens: int | None = option(
-        None, "A longer prompt ends its episode; 2,048, or 16,384 with the history.", "Episodes", ge=1
+        None, "The budget of a prompt; 2,048, or 16,384 with the whole history.", "Episodes", ge=1
     )
     call_limit: Literal["fair", "paper"] = option(
         "fair", "Two tries at each turn in every mode; or the paper's limit, which counts beliefs too.", "Episodes"
@@ -128,7 +128,7 @@ class PlaySettings(Settings):
 
     @property
     def prompt_limit(self) -> int:
-        bounded = not self.memory.keeps_history and self.belief_source != "history"
+        bounded = (self.memory.fits_budget or not self.memory.keeps_history) and self.belief_source != "history"
         return self.max_prompt_tokens or (2048 if bounded else 16384)
 
     @property
@@ -169,11 +169,28 @@ class TrainSettings(PlaySettings):
 
     advantage: str = option("grpo", f"From a group's rewards to advantages: {_choices('advantage')}.", "Algorithm")
     loss: str = option("clipped", f"Each token's loss: {_choices('loss')}.", "Algorithm")
+    loss_mean: Literal["tokens", "episodes", "constant"] = option(
+        "tokens", "Average the loss over tokens, over episodes, or by a constant.", "Algorithm"
+    )
+    refill_ties: int = option(
+        0, "Draw up to this many further rounds of tasks to replace groups that tie.", "Algorithm", ge=0
+    )
+    discount: float | None = option(
+        None, "Give each call its own return, discounted by this for each turn.", "Algorithm", gt=0, le=1
+    )
+    updates_per_step: int = option(1, "Optimizer updates on each batch; from 2, the clip binds.", "Algorithm", ge=1)
+    lr_schedule: Literal["constant", "linear", "cosine"] = option(
+        "constant", "How the learning rate falls towards the last of --steps.", "Algorithm"
+    )
+    warmup_steps: int = option(0, "Steps over which the learning rate first rises.", "Algorithm", ge=0)
+    lora_alpha: float | None = option(None, "LoRA's scale times its rank; by default the rank.", "Algorithm", gt=0)
 
     warm_start_steps: int | None = option(
         None, "Steps of imitating the teacher first; 0 with a GPU.", "Warm start", ge=0
     )
-    warm_start_from: Path | None = option(None, "Imitate this folder's successful episodes instead.", "Warm start")
+    warm_start_from: Path | None = option(
+        None, "Imitate this folder's successful episodes, or this file of chat messages.", "Warm start"
+    )
     warm_start_episodes: int = option(8, "Teacher episodes in each such step.", "Warm start", ge=1)
     warm_start_lr: float | None = option(
         None, "Its peak learning rate; by default set by the model's size.", "Warm start", gt=0

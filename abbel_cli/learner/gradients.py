@@ -10,7 +10,7 @@ from torch.autograd.graph import get_gradient_edge
 from abbel_cli.core.records import Tokens
 from abbel_cli.cpu.lanes import InOrder, parallel_lanes, threads_per_lane
 from abbel_cli.learner.head import ChunkedHead
-from abbel_cli.learner.objective import Objective, kl_estimate
+from abbel_cli.learner.objective import CLIP, Objective, kl_estimate, old_logprob
 from abbel_cli.learner.packing import PrefixTree, TrainingSample, chain, pack, partition, shared_prompt
 from abbel_cli.learner.policy import Policy
 from abbel_cli.learner.tree_attention import SharedPrefix
@@ -19,10 +19,13 @@ from abbel_cli.util.errors import AbbelError
 
 _SMALLEST_MICRO_BATCH = 256
 _SHORTEST_PREFIX = 32
-_REHEARSAL = TrainingSample(Tokens([0] * 64, [0] * 192, []), 1.0)
+_REHEARSAL = Tokens([0] * 64, [0] * 192, [])
 
 
 class GradientAccumulator:
+    keeps_old_logprobs = False
+    """Set for several updates on one batch."""
+
     def __init__(
         self, policy: Policy, objective: Objective, micro_batch_tokens: int, stored_tokens: int, lanes: int = 1
     ) -> None:
@@ -36,10 +39,10 @@ class GradientAccumulator:
                 self.head.compile(policy.source.config.vocab_size, policy.machine)
                 # Lanes cannot compile, so every graph is made now. A GPU may have no room while its engine is awake.
                 if not policy.machine.has_gpu:
-                    self._add(list(pack([_REHEARSAL], 0, self.device)), 0.0)
+                    self._add(list(pack([TrainingSample(_REHEARSAL, 1.0)], 0, self.device)), 0.0)
 
     def add_gradient(self, samples: Sequence[TrainingSample], weight: float) -> list[float]:
-        """Returns the weighted loss, and the summed KL, entropy, gap and computed tokens."""
+        """Returns the weighted loss, and the summed KL, entropy, gap, clipped and computed tokens."""
         shared = self._shared_prompt(samples)
         packed = partial(pack, budget=self.micro_batch_tokens, device=self.device, share=self.policy.packs)
         trees = [tree for part in partition(samples, self.lanes) for tree in packed(part, prefix=len(shared))]
@@ -70,7 +73,7 @@ class GradientAccumulator:
     def _add(
         self, real: list[PrefixTree], weight: float, shared: PrefixTree | None = None, lanes: int = 1, fillers: int = 0
     ) -> Tensor:
-        trees, sums = real + [chain([0], self.device) for _ in range(fillers)], torch.zeros(4, device=self.device)
+        trees, sums = real + [chain([0], self.device) for _ in range(fillers)], torch.zeros(5, device=self.device)
         leaves: list[Tensor] = list(self.policy.trainable().values())
         prefix = SharedPrefix() if shared else None
 
@@ -107,8 +110,9 @@ class GradientAccumulator:
     def _loss(
         self, tree: PrefixTree, weight: float, references: Tensor | None, prefix: SharedPrefix | None
     ) -> tuple[Tensor, Tensor]:
-        """Returns the loss to differentiate, and the tree's sums of loss, KL, entropy and gap."""
-        targets, sums = tree.targets, torch.zeros(4, device=self.device)
+        """Returns the loss to differentiate, and the tree's sums of loss, KL, entropy, gap and clipped tokens."""
+        targets, sums = tree.targets, torch.zeros(5, device=self.device)
+        old = torch.empty_like(targets.old_logprob)
 
         def loss_of(entries: slice, logprob: Tensor, entropy: Tensor) -> Tensor:
             own = targets[entries]
@@ -116,9 +120,17 @@ class GradientAccumulator:
             losses = self.objective.token_losses(logprob, entropy, own, reference)
             with torch.no_grad():
                 kl = kl_estimate(logprob, logprob if reference is None else reference)
-                sums.add_(torch.stack([losses * weight, kl, entropy, (logprob - own.sampled_logprob).abs()]).sum(1))
+                old[entries] = old_logprob(logprob, own)
+                gap, ratio = (old[entries] - own.sampled_logprob).abs(), (logprob - old[entries]).exp()
+                clipped = (ratio - 1) * own.advantage.sign() > CLIP
+                sums.add_(torch.stack([losses * weight, kl, entropy, gap, clipped]).sum(1))
             return losses.sum() * weight * self.ranks.size  # FSDP averages over the ranks.
 
         hidden = self.policy.forward(tree, len(tree) > self.stored_tokens, prefix)
         chunked = loss_of if self.objective.is_tokenwise else self.head.linearized(*hidden, targets, loss_of)
-        return self.head.loss(*hidden, targets, chunked), sums
+        loss = self.head.loss(*hidden, targets, chunked)
+        if self.keeps_old_logprobs:
+            by_sample = old[targets.sequence.argsort(stable=True)].cpu().split([one.trained for one in tree.samples])
+            for sample, logprobs in zip(tree.samples, by_sample):
+                sample.old_logprobs[:] = logprobs.tolist()
+        return loss, sums

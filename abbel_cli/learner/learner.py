@@ -30,6 +30,8 @@ class Update:
     kl: float | None
     entropy: float | None
     logprob_gap: float | None
+    clipped: float | None
+    """The share of tokens whose ratio has passed the clip in the direction of their advantage."""
     batch_tokens: int
     computed_tokens: int
     trained_tokens: int
@@ -80,13 +82,16 @@ class Learner:
         sums = self.accumulator.add_gradient(partition(needed, ranks.size)[ranks.rank], 1 / max(trained, 1))
         norm, measured = self.optimizer.gradient_norm(), sum(sample.trained for sample in needed)
         loss, *totals, computed = map(sum, zip(*ranks.all_gather(sums)))
-        kl, entropy, gap = (total / measured if measured and math.isfinite(total) else None for total in totals)
+        kl, entropy, gap, clipped = (
+            total / measured if measured and math.isfinite(total) else None for total in totals
+        )
         return Update(
             loss=loss,
             grad_norm=norm if math.isfinite(norm) else None,
             kl=kl if self.objective.kl_coef else None,
             entropy=entropy,
             logprob_gap=gap,
+            clipped=clipped,
             batch_tokens=sum(len(sample.tokens.prompt) + len(sample.tokens.reply) for sample in samples),
             computed_tokens=int(computed),
             trained_tokens=trained,
@@ -103,6 +108,6 @@ def build_learner(plan: MemoryPlan, settings: TrainSettings, objective: Objectiv
         policy.trainable(), settings.lr or 0.0, settings.weight_decay, settings.max_grad_norm, policy.machine.ranks
     )
     micro_batch = settings.micro_batch_tokens or plan.micro_batch_tokens(sleeps)
-    return Learner(
-        GradientAccumulator(policy, objective, micro_batch, stored, lanes if policy.compiled else 1), optimizer
-    )
+    accumulator = GradientAccumulator(policy, objective, micro_batch, stored, lanes if policy.compiled else 1)
+    accumulator.keeps_old_logprobs = settings.updates_per_step > 1
+    return Learner(accumulator, optimizer)

@@ -1,7 +1,7 @@
 """Packs calls as prefix trees, so that tokens which several calls start with are computed once."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import numpy as np
@@ -21,6 +21,10 @@ class TrainingSample:
 
     tokens: Tokens
     advantage: float
+    weight: float = 1.0
+    """Scales its tokens' share of the mean loss."""
+    old_logprobs: list[float] = field(default_factory=list, compare=False)
+    """Those of its trained tokens before the step's first update, which fills them in if more updates follow."""
 
     @property
     def trained(self) -> int:
@@ -42,6 +46,9 @@ class Targets:
     advantage: Tensor
     sampled_logprob: Tensor
     sequence: Tensor
+    weight: Tensor
+    old_logprob: Tensor
+    """NaN in the first update."""
 
     def __getitem__(self, entries: slice) -> "Targets":
         return Targets(*(column[entries] for column in vars(self).values()))
@@ -59,6 +66,7 @@ class PrefixTree:
     targets: Targets
     branches: list[tuple[int, np.ndarray]]
     """Each unbroken run of tokens: its length, and the path from the root to its last token."""
+    samples: list[TrainingSample]
     prefix: int = 0
     """This many tokens at its start were computed by an earlier pass. They are keys here, and no queries."""
 
@@ -117,6 +125,7 @@ class _Builder:
         self.last: list[int] = []
         self.path = np.zeros(0, dtype=np.int64)
         self.branches: list[tuple[int, np.ndarray]] = []
+        self.samples: list[TrainingSample] = []
         self.entries: list[tuple[np.ndarray, ...]] = []
 
     def add(self, inputs: list[int], sample: TrainingSample) -> None:
@@ -132,8 +141,11 @@ class _Builder:
         sampled = np.array(tokens.logprobs or [0.0] * len(tokens.reply), dtype=np.float32)
         advantage = np.full(len(tokens.reply), sample.advantage, dtype=np.float32)
         sequence = np.full(len(tokens.reply), len(self.entries))
-        columns = (self.path[len(tokens.prompt) - 1 :], np.array(tokens.reply), advantage, sampled, sequence)
-        self.entries.append(tuple(np.delete(column, tokens.inserted) for column in columns))
+        weight = np.full(len(tokens.reply), sample.weight, dtype=np.float32)
+        columns = (self.path[len(tokens.prompt) - 1 :], np.array(tokens.reply), advantage, sampled, sequence, weight)
+        old = np.array(sample.old_logprobs or [np.nan] * sample.trained, dtype=np.float32)
+        self.entries.append((*(np.delete(column, tokens.inserted) for column in columns), old))
+        self.samples.append(sample)
 
     def finish(self, device: torch.device, prefix: int) -> PrefixTree:
         end = np.zeros(len(self.ids), dtype=np.int64)
@@ -148,5 +160,12 @@ class _Builder:
 
         targets = Targets(tensor(read), *(tensor(column[order]) for column in columns))
         return PrefixTree(
-            tensor(self.ids), tensor(self.positions), tensor(end), tensor(reads), targets, self.branches, prefix
+            tensor(self.ids),
+            tensor(self.positions),
+            tensor(end),
+            tensor(reads),
+            targets,
+            self.branches,
+            self.samples,
+            prefix,
         )

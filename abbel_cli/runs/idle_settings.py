@@ -17,7 +17,8 @@ _LOCAL_MODEL = ("revision", "engine", "tensor_parallel", "precision", "compile",
 def idle_settings(settings: PlaySettings, uses_servers: bool = True) -> dict[str, str]:
     """Returns the settings that have no effect beside the others, each with what it needs."""
     needs: list[tuple[Iterable[str], object, str]] = [
-        (("belief_every", "max_belief_tokens"), settings.writes_beliefs, "belief calls, as in --mode abbel"),
+        (("max_belief_tokens",), settings.writes_beliefs, "belief calls, as in --mode abbel"),
+        (("belief_every",), settings.writes_beliefs and not settings.memory.fits_budget, "a mode such as abbel"),
         (("keep_reasoning",), settings.memory.keeps_history, "a mode that keeps the history"),
         (("call_limit",), not settings.max_calls, "no --max-calls"),
         (("revision",), not Path(settings.model or "?").expanduser().is_dir(), "a --model on the hub"),
@@ -28,6 +29,7 @@ def idle_settings(settings: PlaySettings, uses_servers: bool = True) -> dict[str
             (_GRADING, settings.grader, "a --grader"),
             (("belief_penalty",), settings.writes_beliefs or settings.memory.writes_inline, "a mode with beliefs"),
             (("warm_start_episodes", "warm_start_lr"), settings.warm_start_steps != 0, "--warm-start-steps"),
+            (("lora_alpha",), settings.lora_rank != 0, "a --lora-rank above 0"),
             (("eval_episodes",), settings.eval_every, "--eval-every"),
             (("on_checkpoint_timeout",), settings.on_checkpoint, "--on-checkpoint"),
         ]

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from abbel_cli.agent.episode import check_budget
 from abbel_cli.core.engine import Engine
 from abbel_cli.core.records import Episode, Task
 from abbel_cli.distributed.ranks import RankGroup
@@ -53,6 +54,8 @@ async def train(
             game = await example_game(env, "train", clients)
             make_grader(setup.settings).check(game)
             plan = make_plan(setup, game.defines("teacher_action"), ranks)
+            if plan.settings.memory.fits_budget:
+                check_budget(game, plan.settings, plan.chat)
             resume.check_command(run, plan, recipe, env)
             for note in plan.notes:
                 progress.note(note)

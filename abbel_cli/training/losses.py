@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from abbel_cli.core.components import TokenBatch, tokenwise
-from abbel_cli.learner.objective import clamped_exp
+from abbel_cli.learner.objective import CLIP, clamped_exp
 
-CLIP = 0.2
 DUAL_CLIP = 3.0
 
 

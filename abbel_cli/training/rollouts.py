@@ -19,9 +19,12 @@ from abbel_cli.engines.local import LocalEngine
 from abbel_cli.envs.base import Environment
 from abbel_cli.grading.base import BeliefGrader
 from abbel_cli.grading.pairs import PairGrading
+from abbel_cli.training.advantages import groups_of, is_tied
 from abbel_cli.util.concurrency import cancel
 
 T = TypeVar("T")
+_REFILL_STRIDE = 10**9
+"""Each round of refills draws from its own stretch of the stream of tasks."""
 
 
 @dataclass
@@ -60,7 +63,13 @@ class Rollouts:
         """Returns all of a step's episodes, however long."""
         if not self.settings.staleness:
             self._forget()
-        return await gather_episodes(self._prefetcher.take(step), self.clients.ranks)
+        size, ranks = self.settings.tasks_per_step, self.clients.ranks
+        episodes = await gather_episodes(self._prefetcher.take(step), ranks)
+        for refill in range(1, self.settings.refill_ties + 1):
+            if (missing := size - sum(not is_tied(group) for group in groups_of(episodes))) <= 0:
+                break
+            episodes += await gather_episodes(self._play(step, refill, min(2 * missing, size)), ranks)
+        return episodes
 
     def _forget(self) -> None:
         """Clears the KV caches, which change rounding, so that a step starts as in a run that resumed there."""
@@ -70,11 +79,10 @@ class Rollouts:
     async def close(self) -> None:
         await cancel(self._prefetcher.started.values())
 
-    async def _play(self, step: int) -> list[Episode]:
+    async def _play(self, step: int, refill: int = 0, tasks: int = 0) -> list[Episode]:
         settings, plays = self.settings, []
-        for index in self.clients.ranks.local_share(
-            range((step - 1) * settings.tasks_per_step, step * settings.tasks_per_step)
-        ):
+        first = refill * _REFILL_STRIDE + (step - 1) * settings.tasks_per_step
+        for index in self.clients.ranks.local_share(range(first, first + (tasks or settings.tasks_per_step))):
             for member in range(settings.group_size):
                 grading = PairGrading(self.grader, self.engine, settings) if self.grader else None
                 play = EpisodeRunner(self.env, self.player, settings, "train", index, member, grading)

@@ -1,5 +1,6 @@
 """The warm start: imitates the environment's teacher, or stored episodes, through the same learner."""
 
+import json
 import math
 import random
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from tempfile import TemporaryDirectory
 from abbel_cli.agent.episode import EpisodeRunner
 from abbel_cli.agent.players import TeacherPlayer
 from abbel_cli.core.episode_files import read_episodes
-from abbel_cli.core.records import Episode, Task, task_key
+from abbel_cli.core.records import Call, Episode, Task, task_key
 from abbel_cli.core.settings import TrainSettings
 from abbel_cli.envs.base import Environment, Split
 from abbel_cli.evaluation.store import RowId
@@ -24,6 +25,7 @@ from abbel_cli.training.rollouts import gather_episodes, play_together
 from abbel_cli.util.errors import UserError
 from abbel_cli.util.hashing import derive_seed
 from abbel_cli.util.progress import Progress
+from abbel_cli.util.readers import read_records
 from abbel_cli.util.tracebacks import fault_site
 
 _WARM_UP = 0.1
@@ -37,7 +39,7 @@ async def warm_start(
     steps, peak = settings.warm_start_steps or 0, settings.warm_start_lr or 0.0
     learner = build_learner(plan.memory_plan, settings, Objective(cross_entropy), sleeps=True)
     progress.begin("Warm start", steps)
-    used, too_long, faults = 0, 0, dict[str, str]()
+    used, too_long, faults, log = 0, 0, dict[str, str](), ""
     for step in range(steps):
         learner.optimizer.set_lr(peak * _schedule(step, steps))
         if stored:
@@ -55,6 +57,7 @@ async def warm_start(
         faults |= {fault_site(episode.error): episode.error for episode in episodes if episode.error}
         update = learner.update(samples)
         progress.advance(loss=update.loss)
+        log += json.dumps({"step": step + 1, "loss": update.loss, "grad_norm": update.grad_norm}) + "\n"
     if too_long:
         progress.note(f"The warm start left out {too_long} of {used + too_long} calls; raise --max-prompt-tokens.")
     for error in faults.values():
@@ -66,6 +69,7 @@ async def warm_start(
             save_merged(plan.source, adapter, out, plan.machine.dtype)
     if plan.machine.ranks.is_leader:
         plan.chat.tokenizer.save_pretrained(out)
+        (out / "warm_start.jsonl").write_text(log)
 
 
 async def _teacher_episodes(plan: Plan, env: Environment, step: int) -> Sequence[Episode]:
@@ -82,6 +86,32 @@ def _schedule(step: int, steps: int) -> float:
     return min((step + 1) / max(_WARM_UP * steps, 1), (1 + math.cos(math.pi * step / steps)) / 2)
 
 
+def read_conversations(path: Path) -> list[Episode]:
+    """Returns a file's rows of chat `messages` as episodes; none for a folder, or for a file of stored episodes."""
+    episodes = []
+    for where, row in read_records(path) if path.is_file() else ():
+        if "calls" in row:
+            return []
+        messages = row.get("messages")
+        if not isinstance(messages, list) or not all(map(_is_message, messages)):
+            raise UserError(f'{where} needs "messages": a list of objects, each with a "role" and text as "content".')
+        calls = [
+            Call(reply=one["content"], messages=messages[:n], kind="action", turn=0, prompt_tokens=0, reply_tokens=0)
+            for n, one in enumerate(messages)
+            if n and one["role"] == "assistant"
+        ]
+        if not calls:
+            raise UserError(f"{where} has no reply of the assistant to imitate; add one, or remove the row.")
+        episodes.append(Episode(env="", mode="", task={}, calls=calls))
+    return episodes
+
+
+def _is_message(value: object) -> bool:
+    if not isinstance(value, dict) or value.get("tool_calls"):
+        return False
+    return value.get("role") in ("system", "user", "assistant", "tool") and isinstance(value.get("content"), str)
+
+
 def stored_episodes(path: Path) -> Sequence[Episode]:
     """Returns the successful ones, in an order that does not depend on which of them ended first."""
     won = [episode for file in episode_files(path) for episode in read_episodes(file) if episode.success]
@@ -95,6 +125,9 @@ def demonstrations(
 ) -> Sequence[Episode]:
     """Returns the stored successes of the environment and mode that are being trained, without held-out tasks."""
     assert settings.warm_start_from
+    if conversations := read_conversations(settings.warm_start_from):
+        progress.note(f"The warm start imitates the assistant in {len(conversations)} conversations.")
+        return conversations
     episodes = stored_episodes(settings.warm_start_from)
     kept = [episode for episode in episodes if (episode.env, episode.mode) == (env.name, settings.mode_name)]
     if not kept:

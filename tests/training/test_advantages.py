@@ -63,7 +63,7 @@ def test_ties_give_exactly_zero(reward, size):
 def test_a_failed_episode_is_left_out_of_its_group_and_of_training():
     episodes = [episode(0, None, calls=5), episode(0, 1), episode(1, None), episode(1, 0), episode(1, 1)]
     assert advantages(episodes) == pytest.approx([None, 0, None, -R, R], abs=1e-5)
-    assert len(training_samples(episodes)) == 3
+    assert len(training_samples(episodes, TrainSettings())) == 3
 
 
 def test_the_peak_penalty_follows_normalisation_and_spares_failures_and_episodes_without_beliefs():
@@ -75,7 +75,9 @@ def test_the_peak_penalty_follows_normalisation_and_spares_failures_and_episodes
 def test_grading_keeps_the_peak_penalty_and_trains_the_first_belief_twice(grader):
     episodes = [episode(0, 1, peak=80, pairs=[pair(0, 1), pair(1, None)]), episode(0, 1, peak=20)]
     advantages(episodes, belief_penalty=0.01, grader=grader, grader_weight=3)
-    assert [row.advantage for row in training_samples(episodes)] == pytest.approx([-0.3, -3 * R, 3 * R, 0.3], abs=1e-5)
+    assert [row.advantage for row in training_samples(episodes, TrainSettings())] == pytest.approx(
+        [-0.3, -3 * R, 3 * R, 0.3], abs=1e-5
+    )
 
 
 LONG = {"grader": "reconstruction", "belief_penalty": 0.01, "grader_weight": 5}
@@ -106,4 +108,4 @@ def test_calls_without_tokens_are_not_trained():
     frozen = episode(0, 1)
     frozen.calls.append(call(trained=False))
     advantages([frozen])
-    assert len(training_samples([frozen])) == 1
+    assert len(training_samples([frozen], TrainSettings())) == 1

@@ -3,6 +3,7 @@ from .agent.memory import Exchange as Exchange
 from .agent.memory import Memory as Memory
 from .api import evaluate as evaluate
 from .api import play as play
+from .api import study as study
 from .api import train as train
 from .core.components import TokenBatch as TokenBatch
 from .core.components import tokenwise as tokenwise

@@ -1,4 +1,4 @@
-"""`abbel train`, `abbel eval` and `abbel play` as functions. Every flag is a keyword, with underscores.
+"""`abbel train`, `eval`, `study` and `play` as functions. Every flag is a keyword, with underscores.
 
 They block until the job is done, also where an event loop is running, as in a notebook. They print progress to
 standard error, unless given a `Progress` of your own.
@@ -64,6 +64,7 @@ def evaluate(
     *,
     ckpts: Place | Sequence[Place] = (),
     steps: Sequence[int] = (),
+    vary: Mapping[str, Sequence[Any]] = {},
     out: Place | None = None,
     watch: bool = False,
     trust_code: bool = False,
@@ -73,11 +74,41 @@ def evaluate(
     """Evaluates runs or checkpoints, or one `model`. Returns the summary's rows."""
     folders = [Path(ckpts)] if isinstance(ckpts, str | PathLike) else [Path(folder) for folder in ckpts]
     with _job(target or "", settings) as (name, flags):
-        request = sweep.EvalRequest(name or None, folders, steps, flags, Path(out) if out else None, watch, trust_code)
+        place = Path(out) if out else None
+        request = sweep.EvalRequest(name or None, folders, steps, flags, place, watch, trust_code, vary)
         result = run_blocking(sweep.evaluate(request, progress or LiveProgress()), run_interruptibly)
     if result.problems:
         raise UserError("\n".join(result.problems))
     return result.rows
+
+
+def study(
+    target: Target,
+    /,
+    *,
+    vary: Mapping[str, Sequence[Any]] = {},
+    seeds: Sequence[int] = (),
+    test_vary: Mapping[str, Sequence[Any]] = {},
+    test: Mapping[str, Any] = {},
+    out: Place | None = None,
+    workers: int | None = None,
+    trust_code: bool = False,
+    progress: Progress | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Trains and evaluates every combination on each seed, or continues in `out`. Returns the report's record."""
+    from abbel_cli.reporting.report import write_report
+    from abbel_cli.studies.design import design_study
+    from abbel_cli.studies.job import run_study
+
+    with _job(target, settings) as (name, flags):
+        design = design_study(load_recipe(name, trust_code), flags, vary, seeds, test_vary, test)
+        job = run_study(design, Path(out) if out else None, workers, progress or LiveProgress())
+        result = run_blocking(job, run_interruptibly)
+        report = write_report(result.folders, result.report, None, 30, Progress())
+    if problems := [*result.problems, *report.problems]:
+        raise UserError("\n".join(problems))
+    return report.record()
 
 
 def play(

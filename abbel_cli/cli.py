@@ -17,6 +17,7 @@ COMMANDS = {
     "train": ("train:build", "Train a model on an environment or a recipe."),
     "eval": ("eval:build", "Evaluate a run's checkpoints, or one model."),
     "sweep-eval": ("eval:build", "The same as eval."),
+    "study": ("study:build", "Train and evaluate several settings on several seeds, and compare them."),
     "frontier-eval": ("frontier_eval:build", "Evaluate hosted models on the games, in each mode."),
     "report": ("report:report", "Write tables, figures and an HTML page for runs or evaluations."),
     "play": ("play:build", "Watch one episode, or play it yourself."),

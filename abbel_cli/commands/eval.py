@@ -6,7 +6,17 @@ from typing import Annotated, Any
 import typer
 
 from abbel_cli.commands.display import console, print_json, summary_tables
-from abbel_cli.commands.options import Json, Out, TrustCode, app_for, positionals, schemas_for, value_of
+from abbel_cli.commands.options import (
+    Json,
+    Out,
+    TrustCode,
+    Vary,
+    app_for,
+    positionals,
+    schemas_for,
+    value_of,
+    variations,
+)
 from abbel_cli.commands.ranks import COMMAND_LINE, Gpus, run_on_ranks
 from abbel_cli.core.settings import EvalSettings
 from abbel_cli.runs.folder import Run
@@ -54,6 +64,7 @@ def evaluate(
     ckpts: Annotated[list[Path] | None, typer.Option(help="Run folders, or checkpoints.")] = None,
     steps: Annotated[str | None, typer.Option(help="Only these steps of each run, such as 0,20,40.")] = None,
     watch: Annotated[bool, typer.Option("--watch", help="Follow the runs until their training ends.")] = False,
+    vary: Vary = None,
     out: Out = None,
     gpus: Gpus = 1,
     trust_code: TrustCode = False,
@@ -64,7 +75,7 @@ def evaluate(
     """Evaluate a run's starting model and checkpoints, or one --model, on the same seeded test tasks."""
     from abbel_cli.evaluation import sweep
 
-    request = sweep.EvalRequest(target, ckpts or (), _numbers(steps), flags, out, watch, trust_code)
+    request = sweep.EvalRequest(target, ckpts or (), _numbers(steps), flags, out, watch, trust_code, variations(vary))
     result = run_on_ranks(gpus, lambda progress, ranks: sweep.evaluate(request, progress, ranks))
     if json:
         print_json(result.rows)

@@ -12,6 +12,7 @@ from pydantic.fields import FieldInfo
 from rich.markup import escape
 
 from abbel_cli.core.components import WITH_SETTINGS, with_components
+from abbel_cli.core.schema import panel_of
 from abbel_cli.core.settings import EvalSettings, PlaySettings, TrainSettings
 from abbel_cli.runs.recipe import Recipe, names_environment
 from abbel_cli.util.errors import UserError, suggestion
@@ -19,6 +20,9 @@ from abbel_cli.util.errors import UserError, suggestion
 Out = Annotated[Path | None, typer.Option(help="The folder to write to. Repeating the command continues it.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result alone, as JSON.")]
 TrustCode = Annotated[bool, typer.Option("--trust-code", help="Run code and commands that only a run folder names.")]
+Vary = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=A,B", help="Take each of these values; it may be repeated.")
+]
 _SWITCHES = ("--json", "--dry-run", "--trust-code", "--watch", "--human", "--help")
 
 
@@ -88,7 +92,6 @@ def _value(given: Any, field: FieldInfo) -> Any:
 
 def _parameter(name: str, field: FieldInfo, defaults: Mapping[str, Any]) -> inspect.Parameter:
     kind = next(_types(field.annotation))
-    extra = field.json_schema_extra if isinstance(field.json_schema_extra, dict) else {}
     default = defaults.get(name, None if field.is_required() else field.get_default(call_default_factory=True))
     choices = get_args(kind) if get_origin(kind) is Literal else ()
     words = [field.description, f"One of: {', '.join(map(str, choices))}." if choices else ""]
@@ -96,7 +99,7 @@ def _parameter(name: str, field: FieldInfo, defaults: Mapping[str, Any]) -> insp
         f"{_flag(name)}/--no-{_flag(name)[2:]}" if kind is bool else _flag(name),
         help=escape(" ".join(filter(None, [*words, "" if default is None else f"[default: {default}]"]))),
         metavar=None if kind is bool else {int: "N", float: "X", Path: "PATH"}.get(kind, "TEXT"),
-        rich_help_panel=str(extra.get("panel", "Environment")),
+        rich_help_panel=panel_of(field),
         show_default=False,
     )
     annotation = Annotated[(bool if kind is bool else str) | None, option]  # type: ignore[valid-type]
@@ -115,7 +118,11 @@ def positionals(args: Sequence[str]) -> list[str]:
         is_value = previous.startswith("--") and "=" not in previous and not is_switch and not argument.startswith("--")
         if not is_value and not argument.startswith("-"):
             found.append(argument)
-        elif is_value and previous not in (*fields, "--out", "--ckpts") and names_environment(argument):
+        elif (
+            is_value
+            and previous not in (*fields, "--out", "--ckpts", "--vary", "--test-vary")
+            and names_environment(argument)
+        ):
             maybe.append(argument)  # It may follow a switch of the environment's.
         previous = "" if is_value else argument
     return found or maybe[:1]
@@ -132,3 +139,15 @@ def schemas_for(base: type[PlaySettings], recipe: Recipe | None, args: Sequence[
     """Returns abbel's settings with those of the mode, the grader and the environment that the command names."""
     named = {kind: name for kind in WITH_SETTINGS if (name := value_of(f"--{kind}", args))}
     return [recipe.schema(base, named), recipe.env_class.Settings] if recipe else [with_components(base, named)]
+
+
+def variations(given: Sequence[str] | None) -> dict[str, list[str | None]]:
+    """Reads flags of the form NAME=A,B."""
+    found: dict[str, list[str | None]] = {}
+    for text in given or ():
+        name, _, listed = text.partition("=")
+        if not (name and all(values := [value.strip() for value in listed.split(",")])):
+            raise UserError(f"Cannot vary {text!r}; write a setting and its values, as in mode=abbel,window.")
+        own = found.setdefault(name.strip().removeprefix("--").replace("-", "_"), [])
+        own += [None if value == "null" else value for value in values]
+    return found

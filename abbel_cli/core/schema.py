@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic.fields import FieldInfo
 
 from abbel_cli.util.errors import UserError
 from abbel_cli.util.urls import refuse_secrets
@@ -14,6 +15,11 @@ Model = TypeVar("Model", bound=BaseModel)
 def option(default: Any, help: str, panel: str, **limits: Any) -> Any:
     """Returns a field, with the heading that its flag has in `--help`."""
     return Field(default, description=help, json_schema_extra={"panel": panel}, **limits)
+
+
+def panel_of(field: FieldInfo) -> str:
+    extra = field.json_schema_extra
+    return str(extra.get("panel", "Environment")) if isinstance(extra, dict) else "Environment"
 
 
 class Settings(BaseModel):

@@ -20,6 +20,10 @@ BUILT_IN = {
     "guess_my_city": "abbel_cli.tasks.games.simulated:GuessMyCity",
     "customer_service": "abbel_cli.tasks.games.simulated:CustomerService",
     "murder_mystery": "abbel_cli.tasks.games.simulated:MurderMystery",
+    "whereabouts": "abbel_cli.tasks.recall.whereabouts:Whereabouts",
+    "ledger": "abbel_cli.tasks.recall.ledger:Ledger",
+    "maze": "abbel_cli.tasks.recall.maze:Maze",
+    "textworld": "abbel_cli.tasks.textworld:TextWorld",
     "gym": "abbel_cli.tasks.gym:Gym",
 }
 

@@ -27,6 +27,7 @@ from abbel_cli.runs.recipe import Recipe
 from abbel_cli.runs.tracking import Tracker
 from abbel_cli.util.errors import AbbelError, UserError, require
 from abbel_cli.util.hashing import derive_seed
+from abbel_cli.util.sequences import combinations_of
 from abbel_cli.util.tracebacks import fault_site
 
 if TYPE_CHECKING:
@@ -98,7 +99,8 @@ def _look_up(store: EvalStore, row_id: RowId, weights: str | None, run: Run | No
 class EvalRunner:
     """The rows of one command, with the folders and environments that they share."""
 
-    def __init__(self, clients: Clients) -> None:
+    def __init__(self, clients: Clients, vary: Mapping[str, Sequence[Any]] = {}) -> None:
+        self.vary = {name: values for name, values in vary.items() if name != "model"}
         self.clients, self.progress, self.ranks = clients, clients.progress, clients.ranks
         self.stores: dict[Path, EvalStore] = {}
         self.runs: dict[Path, Run] = {}
@@ -118,7 +120,8 @@ class EvalRunner:
         run: Run | None = None,
     ) -> list[EvalJob]:
         """Returns one for each of the environment's variants. `subject` is the model, unless a server plays."""
-        setup, jobs = recipe.for_evaluation(flags), []
+        variants, jobs = self._variants(recipe, flags), []
+        setup = variants[0][2]
         self.clients.follow(setup.settings)
         if self.ranks.size > 1 and (setup.settings.base_url or setup.settings.max_cost):
             raise UserError("Paid calls are counted in one process; drop --gpus, or --base-url and --max-cost.")
@@ -131,12 +134,12 @@ class EvalRunner:
             self.stores[out] = self.open_store(out)
         weights, step = (subject.fingerprint(), subject.step) if subject else (None, None)
         self._chats.add(chat := subject.chat(setup.settings.template_date) if subject else None)
-        for variant in setup.env_class.variants(setup.env_settings):
+        for variant, varied_flags, setup in variants:
             row_id = RowId(
                 setup.env_class.name, model, setup.settings.mode_name, step, run.name if run else None, dict(variant)
             )
             row_id, recorded = self.ranks.on_leader(partial(_look_up, self.stores[out], row_id, weights, run))
-            varied = (recipe.continuing(recorded) if recorded else recipe).for_evaluation({**flags, **variant})
+            varied = (recipe.continuing(recorded) if recorded else recipe).for_evaluation(varied_flags)
             if (key := varied.target + varied.env_settings.model_dump_json()) not in self._envs:
                 self._envs[key] = await self.open_environment(varied)
             if varied.settings.memory.fits_budget:
@@ -147,6 +150,18 @@ class EvalRunner:
             jobs[-1].missing = self.ranks.on_leader(jobs[-1].find_missing)
         return jobs
 
+    def _variants(
+        self, recipe: Recipe, flags: Mapping[str, Any]
+    ) -> list[tuple[dict[str, Any], dict[str, Any], Setup[EvalSettings]]]:
+        """Returns each row's variant, flags and settings: `--vary` crossed with the environment's own variants."""
+        rows = {}
+        for chosen in combinations_of(self.vary):
+            setup = recipe.for_evaluation({**flags, **chosen})
+            typed = {name: setup.values()[name] for name in chosen if name != "mode"}
+            for own in setup.env_class.variants(setup.env_settings):
+                rows[setup.settings.mode, str(typed | dict(own))] = typed | dict(own), {**flags, **chosen, **own}, setup
+        return list(rows.values())
+
     def refuse_idle(self, jobs: Sequence[EvalJob], flags: Mapping[str, Any]) -> None:
         """Refuses a flag that would affect none of the rows, unless they continue stored ones."""
         if not jobs or any(len(job.missing) < job.setup.settings.episodes for job in jobs):
@@ -154,7 +169,7 @@ class EvalRunner:
         idle, given, effective = dict[str, str](), set[str](), set[str]()
         for job in jobs:
             own = {**idle_settings(job.setup.settings, self.clients.uses_servers), **job.env.idle_settings()}
-            changed = changed_among(flags, job.setup.settings, job.setup.env_settings)
+            changed = changed_among({*flags, *self.vary}, job.setup.settings, job.setup.env_settings)
             idle, given, effective = idle | own, given | changed, effective | (changed - own.keys())
         refuse_idle(given - effective, idle)
 

@@ -12,7 +12,7 @@ from abbel_cli.core.settings import PlaySettings
 from abbel_cli.distributed.ranks import RankGroup
 from abbel_cli.engines.clients import Clients
 from abbel_cli.evaluation.runner import EvalJob, EvalRunner
-from abbel_cli.evaluation.store import folder_name
+from abbel_cli.evaluation.store import FREE_TO_CHANGE, folder_name
 from abbel_cli.runs.folder import Run
 from abbel_cli.runs.paths import relocated
 from abbel_cli.runs.recipe import Recipe, load_recipe
@@ -37,6 +37,8 @@ class EvalRequest:
     out: Path | None = None
     watch: bool = False
     trust_code: bool = False
+    vary: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """Settings that each get a row for every value."""
 
     def recipe_for(self, run: Run | None) -> Recipe:
         """Returns a run's own environment and settings, unless a TARGET names another task."""
@@ -73,20 +75,26 @@ class EvalResult:
 
 
 async def evaluate(request: EvalRequest, progress: Progress, ranks: RankGroup | None = None) -> EvalResult:
-    if request.ckpts and {"model", "base_url"} & request.flags.keys():
+    if request.ckpts and {"model", "base_url"} & {*request.flags, *request.vary}:
         raise UserError("--ckpts already says which models to evaluate; drop --model and --base-url.")
     if not request.ckpts and (request.steps or request.watch):
         raise UserError("--steps and --watch are about a run's checkpoints; add --ckpts RUN.")
+    if name := min(request.vary.keys() & {*request.flags, *FREE_TO_CHANGE}, default=None):
+        cause = "is also given as a flag" if name in request.flags else "does not tell rows apart"
+        raise UserError(f"--vary cannot take {name}, which {cause}; drop one.")
     async with Clients(progress, ranks) as clients:
         sweep = _Sweep(request, clients)
-        await (sweep.checkpoints() if request.ckpts else sweep.one_model())
+        for model in () if request.ckpts else request.vary.get("model", [None]):
+            await sweep.one_model(model)
+        await sweep.checkpoints()
         return EvalResult(sweep.runner.finish(), list(sweep.runner.stores), list(sweep.problems))
 
 
 class _Sweep:
     def __init__(self, request: EvalRequest, clients: Clients) -> None:
         self.request, self.clients, self.progress = request, clients, clients.progress
-        self.runner, self.ranks = EvalRunner(clients), clients.ranks
+        self.runner, self.ranks = EvalRunner(clients, request.vary), clients.ranks
+        self._new_folder: Path | None = None
         self.problems: dict[str, None] = {}
         self._pool: EnginePool | None = None
         self._pruned: set[Path] = set()
@@ -104,7 +112,7 @@ class _Sweep:
             jobs = await self.runner.jobs(recipe, flags, out, settings.model)
             self.runner.refuse_idle(jobs, self.request.flags)
             return await self.runner.play_served(jobs)
-        out = self.request.out or unused(Path("evals") / recipe.name)
+        out = self._new_folder = self.request.out or self._new_folder or unused(Path("evals") / recipe.name)
         from abbel_cli.models.defaults import default_model
         from abbel_cli.models.machine import Machine
         from abbel_cli.runs.models import find_model
@@ -149,8 +157,9 @@ class _Sweep:
         from abbel_cli.runs.models import find_checkpoint
 
         recipe, work, saved = self.request.recipe_for(run), [], self.ranks.on_leader(run.checkpoints.steps)
+        varied = {"vary": ",".join(sorted(self.request.vary))} if self.request.vary else {}
         stem = f"test-{Path(self.request.target).stem}" if self.request.target else "test"
-        out = self.request.out or run.path / "eval" / folder_name(stem, self.request.flags)
+        out = self.request.out or run.path / "eval" / folder_name(stem, {**self.request.flags, **varied})
         for step in sorted({step for step in chosen if step is not None} | ({0, *saved} if None in chosen else set())):
             coming = training and step not in saved and (step or run.info()["settings"]["warm_start_steps"])
             if (run.path, step) in seen or coming:
@@ -203,6 +212,8 @@ class _Sweep:
                 raise
 
     async def _play(self, work: list[tuple["ModelUnderTest", EvalJob]]) -> None:
+        if not work:
+            return
         from abbel_cli.evaluation.engine_pool import EnginePool
 
         if self._pool is None:

@@ -86,6 +86,15 @@ class Fingerprint:
                 f"and two rules must not meet in its results; pass a new --out{way_back}."
             )
 
+    def is_like(self, other: "Fingerprint") -> bool:
+        """Returns whether both have the same data, weights and template, and no file of code differs."""
+        same = (self.models, self.template, list(self.data.values())) == (
+            other.models,
+            other.template,
+            list(other.data.values()),
+        )
+        return same and not self.edited_code(other)
+
     def edited_code(self, now: "Fingerprint") -> str | None:
         """Returns a file that both use, and whose content differs."""
         names = {Path(file).name for file in self.code}

@@ -37,40 +37,54 @@ from abbel_cli.util.progress import Progress
 
 
 async def train(
-    recipe: Recipe, out: Path | None, progress: Progress, dry_run: bool = False, ranks: RankGroup | None = None
+    recipe: Recipe,
+    out: Path | None,
+    progress: Progress,
+    dry_run: bool = False,
+    ranks: RankGroup | None = None,
+    same_warm_start: Sequence[Path] = (),
 ) -> dict[str, Any]:
-    """Trains, or continues the run in `out`. Returns the run's folder, its settings and its last metrics."""
+    """Trains, or continues the run in `out`. Returns the run's folder, its settings and its last metrics.
+
+    `same_warm_start` lists runs whose step 0 this one would only repeat.
+    """
     ranks = ranks or RankGroup()
     run = Run(ranks.on_leader(lambda: out or unused(Path("runs") / recipe.name)))
+    with nullcontext() if dry_run else ranks.leader_context(lambda: lock_folder(run.path, RUN_MARKER)):
+        async with Clients(progress, ranks) as clients:
+            job = await checked_job(recipe, run, clients)
+            for note in job.plan.notes:
+                progress.note(note)
+            if not dry_run:
+                await job.train(same_warm_start)
+    last: Mapping[str, Any] = next(reversed(run.metrics()), {})
+    return {"run": str(run.path), **last, "settings": {**job.plan.setup.values(), "test": recipe.test_values()}}
+
+
+async def checked_job(recipe: Recipe, run: Run, clients: Clients) -> "TrainingJob":
+    """Makes every check that needs no weights, and writes nothing."""
     setup = resume.training_setup(recipe, run)
     recipe.check()
     split_command(setup.settings.on_checkpoint or "")
     if setup.settings.wandb:
         require("wandb", "wandb")
-    with nullcontext() if dry_run else ranks.leader_context(lambda: lock_folder(run.path, RUN_MARKER)):
-        async with Clients(progress, ranks) as clients:
-            progress.begin("Checking the settings")
-            env = await open_environment(setup, clients)
-            game = await example_game(env, "train", clients)
-            make_grader(setup.settings).check(game)
-            plan = make_plan(setup, game.defines("teacher_action"), ranks)
-            if plan.settings.memory.fits_budget:
-                check_budget(game, plan.settings, plan.chat)
-            resume.check_command(run, plan, recipe, env)
-            for note in plan.notes:
-                progress.note(note)
-            if not dry_run:
-                await _Job(run, plan, recipe, env, game, clients).train()
-    last: Mapping[str, Any] = next(reversed(run.metrics()), {})
-    return {"run": str(run.path), **last, "settings": {**plan.setup.values(), "test": recipe.test_values()}}
+    clients.progress.begin("Checking the settings")
+    env = await open_environment(setup, clients)
+    game = await example_game(env, "train", clients)
+    make_grader(setup.settings).check(game)
+    plan = make_plan(setup, game.defines("teacher_action"), clients.ranks)
+    if plan.settings.memory.fits_budget:
+        check_budget(game, plan.settings, plan.chat)
+    resume.check_command(run, plan, recipe, env)
+    return TrainingJob(run, plan, recipe, env, game, clients)
 
 
-class _Job:
+class TrainingJob:
     def __init__(self, run: Run, plan: Plan, recipe: Recipe, env: Environment, game: Game, clients: Clients) -> None:
         self.run, self.plan, self.recipe, self.env, self.game, self.clients = run, plan, recipe, env, game, clients
         self.settings, self.progress, self.ranks = plan.settings, clients.progress, clients.ranks
 
-    async def train(self) -> None:
+    async def train(self, same_warm_start: Sequence[Path]) -> None:
         run, settings, checkpoints = self.run, self.settings, self.run.checkpoints
         self.plan.source.weight_files()
         self.ranks.on_leader(lambda: resume.begin(run, self.plan, self.recipe, self.env))
@@ -86,6 +100,8 @@ class _Job:
             Tracker(project, run.info()["id"], run.path, run.name, self.plan.setup.values(), self.progress) as tracker,
         ):
             if settings.warm_start_steps and not checkpoints.path(0).exists():
+                self._share_warm_start([Run(path) for path in same_warm_start])
+            if settings.warm_start_steps and not checkpoints.path(0).exists():
                 stored = await self._stored_demonstrations()
                 with self.ranks.leader_context(
                     lambda: checkpoints.writing(0, self.plan.source.fingerprint())
@@ -95,6 +111,16 @@ class _Job:
             self.ranks.on_leader(lambda: after_checkpoint(run, settings, hook))
             if checkpoints.latest < settings.steps or self.ranks.on_leader(run.held):
                 await self._grpo(validation, hook, tracker)
+
+    def _share_warm_start(self, others: Sequence[Run]) -> None:
+        """Links another run's step 0, if one has it by now and was made from the same code, data and model."""
+        for other in others:
+            if (start := other.checkpoints.path(0)).exists() and other.fingerprint().is_like(self.run.fingerprint()):
+                with self.run.checkpoints.writing(0, self.plan.source.fingerprint()) as folder:
+                    for file in start.iterdir():
+                        if file.is_file() and not (folder / file.name).exists():
+                            (folder / file.name).hardlink_to(file)
+                return self.progress.note(f"The warm start is that of {other.name}.")
 
     async def _validation(self) -> Validation | None:
         if not self.settings.eval_every:

@@ -2,7 +2,8 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import product
 from typing import TypeVar
 
 
@@ -22,3 +23,8 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
     for item in items:
         groups[key(item)].append(item)
     return groups
+
+
+def combinations_of(choices: Mapping[str, Sequence[Item]]) -> list[dict[str, Item]]:
+    """Returns every way to take one value for each name."""
+    return [dict(zip(choices, values)) for values in product(*choices.values())]

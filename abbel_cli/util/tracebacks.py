@@ -9,7 +9,7 @@ from abbel_cli.util.errors import ServiceError
 from abbel_cli.util.secrets import mask
 
 _STANDARD = Path(asyncio.__file__).parents[1]
-_MACHINERY = (_STANDARD / "asyncio", _STANDARD / "concurrent", _STANDARD / "importlib", Path(__file__).parent)
+_MACHINERY = (_STANDARD / "asyncio", _STANDARD / "concurrent", _STANDARD / "importlib", Path(__file__).parents[1])
 _HIDDEN = (*(f"{folder}{os.sep}" for folder in _MACHINERY), str(_STANDARD / "contextlib.py"), "<frozen")
 
 

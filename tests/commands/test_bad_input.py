@@ -21,7 +21,7 @@ from tests.support.models import write_model
         (["combolock", "--lr", "fast"], ["lr", "number"]),
         (["combolock", "--lr", "nan"], ["lr", "finite"]),
         (["combolock", "--temperature", 0], ["--temperature"]),
-        (["combolock", "--mode", "ful"], ["mode", "'full'"]),
+        (["combolock", "--mode", "ful"], ["mode", "full-beliefs"]),
         (["combolock", "--mode", "full", "--grader", "domain"], ["--grader"]),
         (["combolock", "--model", "./nowhere"], ["no model folder"]),
         (["combolock", "--model", "."], ["config.json"]),

@@ -63,7 +63,7 @@ def test_every_model_and_mode_plays_the_same_instances_once_each(frontier, serve
     sampled = {
         (body["messages"][0]["content"][:4], body["temperature"], body.get("max_tokens")) for body in server.requests
     }
-    assert sampled == {("EpisodeRunner", 0.7, None), ("SIMU", 0.7, 1000), ("JUDG", 0, 100)}
+    assert sampled == {("Play", 0.7, None), ("SIMU", 0.7, 1000), ("JUDG", 0, 100)}
 
 
 def test_what_each_mode_sees(frontier, server):
@@ -183,7 +183,10 @@ def test_an_exhausted_account_stops_the_run_and_replies_on_their_way_are_kept(fr
     async def running_out(body):
         if len(server.requests) > 30:
             return error(402, "Insufficient credits")
-        await asyncio.sleep(0.3 if len(server.requests) > 27 else 0)
+        if len(server.requests) > 27:
+            while len(server.requests) <= 30:
+                await asyncio.sleep(0.01)
+            await asyncio.sleep(1)
         return play_along(body)
 
     server.answer = running_out

@@ -5,7 +5,8 @@ from pathlib import Path
 import typer
 
 from abbel_cli.cli import COMMANDS, build_command
-from abbel_cli.core.settings import EvalSettings, PlaySettings
+from abbel_cli.core.components import with_components
+from abbel_cli.core.settings import EvalSettings, PlaySettings, TrainSettings
 
 PAGE = Path(__file__).parents[2] / "docs" / "commands.md"
 MARK = "<!-- The rest is written by `python -m tests.support.reference`. -->\n"
@@ -34,12 +35,15 @@ def _table(parameters):
 def page():
     commands, parts = dict(_commands()), []
     shared = {"train": PlaySettings, "eval": PlaySettings, "play": EvalSettings, "frontier-eval": EvalSettings}
+    shared["study"] = with_components(TrainSettings)
     for name, command in commands.items():
         hidden = _EXPLAINED_ABOVE | set(shared[name].model_fields if name in shared else ())
+        hidden |= set(EvalSettings.model_fields) if name == "study" else set()
         hidden -= {"model", "mode"} if name == "frontier-eval" else set()
         same_as = commands["retriever up"].params if name == "serve-retriever" else ()
         hidden |= {one.name for one in same_as}
         also = " It takes the options of `retriever up`." if same_as else ""
+        also += " It takes the settings of `train` and `eval` too." if name == "study" else ""
         parts.append(f"## abbel {name}\n\n{command.help}{also}\n\n")
         parts.append(_table(one for one in command.params if one.name not in hidden))
     common = _table(one for one in commands["train"].params if one.name in PlaySettings.model_fields)

@@ -67,7 +67,7 @@ def test_a_broken_download_continues_where_it_was_good(abbel, hub, tmp_path, fau
     faults, fetched = hub
     faults["part_ab"] = fault
     failed = abbel("prepare-data", "wiki18")
-    assert failed.code == 1 and failed.err.startswith("This needs 5.2 MB") and "repeat the command" in failed.err
+    assert failed.code == 1 and "This needs 5.2 MB" in failed.err and "repeat the command" in failed.err
     assert not (tmp_path / "data" / "wiki18" / "e5_Flat.index").exists()
     for _ in range(2):
         assert "abbel retriever up --corpus" in abbel("prepare-data", "wiki18").out

@@ -1,0 +1,1 @@
+"""Studies: several settings, trained on several seeds and compared on the same tasks."""

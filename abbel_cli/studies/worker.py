@@ -1,0 +1,54 @@
+"""The process that trains and evaluates one run of a study."""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from abbel_cli.cpu.allocator import keep_freed_memory
+from abbel_cli.evaluation.sweep import EvalRequest, evaluate
+from abbel_cli.runs.recipe import load_recipe
+from abbel_cli.training.job import train
+from abbel_cli.util.concurrency import in_background
+from abbel_cli.util.errors import AbbelError, UserError
+from abbel_cli.util.interrupts import run_interruptibly
+from abbel_cli.util.progress import Progress
+from abbel_cli.util.secrets import MaskedStream
+
+
+class _Log(Progress):
+    def note(self, text: str) -> None:
+        print(text, flush=True)
+
+    def begin(self, phase: str, total: int | None = None, done: int = 0) -> None:
+        self.note(f"{phase}…")
+
+    def step(self, metrics: Any) -> None:
+        self.note("  ".join(f"{name} {metrics[name]:.3g}" for name in ("step", "reward", "success", "step_s")))
+
+
+async def _work(recipe: str, out: str, alike: list[str], vary: dict[str, Any]) -> None:
+    await train(load_recipe(recipe), Path(out), _Log(), same_warm_start=[Path(run) for run in alike])
+    request = EvalRequest(recipe, [Path(out)], out=Path(out) / "eval" / "-".join(["test", *vary]), vary=vary)
+    if problems := (await evaluate(request, _Log())).problems:
+        raise UserError(problems[0])
+
+
+def _stop_with(parent: int) -> None:
+    """Stops this process once the study is gone, so that the study can be repeated at once after a kill."""
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    sys.stdout = sys.stderr = MaskedStream(sys.stdout)
+    keep_freed_memory()
+    in_background(lambda: _stop_with(int(sys.argv[2])))
+    try:
+        run_interruptibly(_work(**json.loads(sys.argv[1])))
+    except (AbbelError, KeyboardInterrupt) as error:
+        sys.exit(f"Error: {error or 'it was stopped'}")

@@ -1,0 +1,1 @@
+"""Tasks that need memory and no download, at any horizon."""

@@ -1,20 +1,25 @@
 """Every reported figure, from stored episodes alone. Imports without torch."""
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from math import fsum, sqrt
+from math import comb, fsum, sqrt
 from statistics import fmean, stdev
 from typing import Any, get_args
 
-from abbel_cli.core.records import End, Episode, task_hash
+from abbel_cli.core.records import End, Episode, Task, task_hash
+from abbel_cli.util.numbers import percent
+from abbel_cli.util.sequences import grouped
 
 Figures = dict[str, float]
 LEFT_TO_THE_FILES = (
     *("turns", "peak_working_tokens", "prompt_tokens", "reply_tokens", "peak_belief_tokens"),
-    *("cut_off_replies", "parse_failures"),
+    *("cut_off_replies", "parse_failures", "invalid_actions"),
 )
 """Figures that tables for people leave out."""
+COSTS = ("peak_tokens", "total_tokens", "uncached_tokens")
+PASS_AT = "pass@"
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +42,15 @@ class EpisodeResult:
 
 
 def is_share(name: str) -> bool:
-    return name.endswith(("success", "accuracy"))
+    return name.endswith(("success", "accuracy")) or name.startswith(PASS_AT)
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def task_text(task: Task) -> str:
+    return " · ".join(map(as_text, task.values()))
 
 
 def _figures(episode: Episode) -> Figures:
@@ -53,6 +66,9 @@ def _figures(episode: Episode) -> Figures:
         "prompt_tokens": sum(call.prompt_tokens for call in calls),
         "reply_tokens": sum(call.reply_tokens for call in calls),
     }
+    figures["total_tokens"] = figures["prompt_tokens"] + figures["reply_tokens"]
+    if actions := [turn for turn in episode.turns if turn.action is not None]:
+        figures["invalid_actions"] = fmean(not turn.valid for turn in actions)
     if (uncached := episode.uncached_tokens) is not None:
         figures["uncached_tokens"] = uncached
     if calls:
@@ -80,6 +96,8 @@ def settled(results: Sequence[EpisodeResult]) -> list[EpisodeResult]:
     # Where most beliefs are in the teacher's notation, the rest are wrong. Otherwise accuracy says nothing.
     readable, believing = (sum(name in one.figures for one in results) for name in ("belief_accuracy", "belief_tokens"))
     unknown |= set() if 2 * readable >= believing else {"belief_accuracy"}
+    # Older episodes do not record this cost, and a mean over the others would stand for too few.
+    unknown |= {"uncached_tokens" for one in results if one.figures and "uncached_tokens" not in one.figures}
 
     def figures(one: EpisodeResult) -> Figures:
         filled = {"belief_accuracy": 0.0, **one.figures} if "belief_tokens" in one.figures else one.figures
@@ -104,6 +122,21 @@ def mean_and_sem(values: Sequence[float], tasks: Sequence[Hashable] | None = Non
     return mean, stdev(values) / sqrt(len(values)) if len(values) > 1 else 0.0
 
 
+def pass_at_k(results: Iterable[EpisodeResult]) -> dict[str, dict[bytes, float]]:
+    """Returns each task's chance of a success in k tries, by the unbiased estimate 1 - C(failures, k) / C(tries, k).
+
+    k takes the powers of two below the fewest tries that any task had, and that number itself.
+    """
+    tasks = grouped((one for one in results if one.figures), lambda one: one.task)
+    failures = {task: sum(not one.figures["success"] for one in tries) for task, tries in tasks.items()}
+    fewest = min(map(len, tasks.values()), default=0)
+    return {
+        f"{PASS_AT}{k}": {task: 1 - comb(failures[task], k) / comb(len(tries), k) for task, tries in tasks.items()}
+        for k in range(2, fewest + 1)
+        if k == fewest or k.bit_count() == 1
+    }
+
+
 def counts(results: Sequence[EpisodeResult]) -> dict[str, int]:
     tasks = {one.task for one in results if one.figures}
     return {"episodes": len(results), "errors": sum(not one.figures for one in results), "tasks": len(tasks)}
@@ -125,12 +158,16 @@ def summarize(results: Iterable[EpisodeResult]) -> dict[str, Any]:
         having = [one for one in row if name in one.figures]
         values, tasks = [one.figures[name] for one in having], [one.task for one in having]
         summary[name], summary[f"{name}_sem"] = mean_and_sem(values, tasks) if values else (None, None)
+    for name, chances in pass_at_k(row).items():
+        summary[name], summary[f"{name}_sem"] = mean_and_sem(list(chances.values()))
     return summary | endings(row)
 
 
 def means(episodes: Iterable[Episode]) -> dict[str, Any]:
     summary = summarize(map(EpisodeResult.of, episodes))
-    return {name: value for name, value in summary.items() if not name.endswith("_sem")}
+    return {
+        name: value for name, value in summary.items() if not name.endswith("_sem") and not name.startswith(PASS_AT)
+    }
 
 
 def step_metrics(episodes: Sequence[Episode]) -> dict[str, Any]:
@@ -161,4 +198,4 @@ def step_metrics(episodes: Sequence[Episode]) -> dict[str, Any]:
 def ended(row: Mapping[str, Any]) -> str:
     """Returns how a row's episodes ended, in words, with the commonest way first."""
     shares = sorted(((row.get(f"end_{end}") or 0, end) for end in get_args(End)), reverse=True)
-    return ", ".join(f"{max(share, 0.01):.0%} {end.replace('_', ' ')}" for share, end in shares if share)
+    return ", ".join(f"{percent(share, 0)} {end.replace('_', ' ')}" for share, end in shares if share)

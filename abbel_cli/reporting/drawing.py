@@ -3,9 +3,10 @@
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import cycle, product
 from math import ceil
 from pathlib import Path
+from textwrap import fill
 from typing import Any
 
 import matplotlib
@@ -13,14 +14,17 @@ from matplotlib.axes import Axes
 from matplotlib.colors import TABLEAU_COLORS
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.text import Annotation
+from matplotlib.ticker import FixedLocator, LogLocator, MaxNLocator, NullLocator, PercentFormatter
+from matplotlib.transforms import Bbox
 
 from abbel_cli.reporting.charts import Chart, Panel, ScatterSeries, Series
 from abbel_cli.reporting.results import Point
+from abbel_cli.util.numbers import number, percent
 from abbel_cli.util.sequences import grouped
 
 _COLOURS = list(TABLEAU_COLORS)
-_MARKERS = "osD^v"
+_MARKERS = "osD^vPX"
 _DASHES: tuple[Any, ...] = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)), (0, (8, 2)))
 _INK, _GREY = "#1f2733", "#6b7482"
 _MOST_MARKERS = 24
@@ -47,11 +51,12 @@ class LineStyle:
     colour: str
     shade: int = 0
     """Tells apart the settings of one colour."""
+    marker: int = 0
 
     @property
     def line(self) -> dict[str, Any]:
-        place = self.shade % len(_MARKERS)
-        return {"color": self.colour, "linestyle": _DASHES[place], "marker": _MARKERS[place], "markersize": 3.5}
+        dashes, marker = _DASHES[self.shade % len(_DASHES)], _MARKERS[(self.marker + self.shade) % len(_MARKERS)]
+        return {"color": self.colour, "linestyle": dashes, "marker": marker, "markersize": 4.5}
 
 
 def looks(points: Sequence[Point], other_labels: Iterable[str]) -> dict[str, LineStyle]:
@@ -64,7 +69,7 @@ def looks(points: Sequence[Point], other_labels: Iterable[str]) -> dict[str, Lin
     if distinct and 1 < len(models) < len(cells):
         found = {label: LineStyle(colours[row_id.model], modes.index(row_id.mode)) for label, row_id in cells.items()}
     for place, label in enumerate(dict.fromkeys([*cells, *other_labels])):
-        found.setdefault(label, LineStyle(_COLOURS[place % len(_COLOURS)], place // len(_COLOURS)))
+        found.setdefault(label, LineStyle(_COLOURS[place % len(_COLOURS)], place // len(_COLOURS), place))
     return found
 
 
@@ -72,10 +77,10 @@ def draw(chart: Chart, looks: dict[str, LineStyle], files: Sequence[Path]) -> No
     with matplotlib.rc_context(_THEME), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = _figure(chart, looks)
+        _separate_labels(figure)
         for file in files:
             undated = {"CreationDate": None} if file.suffix == ".pdf" else None
             figure.savefig(file, dpi=160, metadata=undated)
-            figure.set_layout_engine("none")
 
 
 def _figure(chart: Chart, looks: dict[str, LineStyle]) -> Figure:
@@ -92,7 +97,9 @@ def _figure(chart: Chart, looks: dict[str, LineStyle]) -> Figure:
     figure.suptitle(_plain(chart.title), x=0.012, ha="left", fontsize=12, fontweight="bold")
     for place, panel in enumerate(chart.panels):
         axes = figure.add_subplot(rows, columns, place + 1)
-        axes.set(title=_plain(panel.title), xlabel=_plain(panel.x), ylabel=_plain(panel.y))
+        axes.set(
+            title=fill(_plain(panel.title), 60 if count == 1 else 42), xlabel=_plain(panel.x), ylabel=_plain(panel.y)
+        )
         if bars:
             _bars(axes, panel, bars, looks, named=place % columns == 0)
         else:
@@ -117,15 +124,16 @@ def _style(mark: Series | ScatterSeries, looks: dict[str, LineStyle]) -> dict[st
         return line | {"linestyle": _DASHES[2], "linewidth": 1.3, "markerfacecolor": "white", "markersize": 4.5}
     if role == "level":
         return line | {"linestyle": _DASHES[1], "linewidth": 1.1, "marker": ""}
-    return line | ({"color": _INK, "linewidth": 2.2, "marker": ""} if role == "reference" else {"linewidth": 1.7})
+    return line | ({"linestyle": _DASHES[2], "marker": ""} if role == "history" else {}) | {"linewidth": 1.7}
 
 
 def _legend(panel: Panel, looks: dict[str, LineStyle]) -> dict[str, Line2D]:
     marks: list[Series | ScatterSeries] = [*(series for series in panel.series if series.points), *panel.scatters]
-    kinds = grouped(marks, lambda mark: isinstance(mark, Series) and mark.role == "published")
-    legend = {_plain(mark.label): Line2D([], [], **_style(mark, looks)) for mark in kinds[False]}
-    if kinds[True]:
-        legend["published"] = Line2D([], [], **_style(Series("", {}, "published"), {}))
+    roles = grouped(marks, lambda mark: mark.role if isinstance(mark, Series) else "measured")
+    legend = {_plain(mark.label): Line2D([], [], **_style(mark, looks)) for mark in roles["measured"] + roles["level"]}
+    for role in ("published", "history"):
+        if roles[role]:
+            legend[role] = Line2D([], [], **_style(Series("", {}, role), {}))
     return legend
 
 
@@ -135,12 +143,43 @@ def _lines(axes: Axes, panel: Panel, looks: dict[str, LineStyle]) -> None:
             _series(axes, series, _style(series, looks))
     for scatter in panel.scatters:
         _scatter(axes, scatter, _style(scatter, looks))
-    axes.xaxis.set_major_locator(MaxNLocator(8, integer=bool(panel.series), steps=[1, 2, 5, 10]))
+    _x_axis(axes, panel)
     if panel.share:
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-        axes.set_ylim(-0.02, 1.02)
+        axes.set_ylim(-0.04, 1.04)
     elif panel.from_zero:
         axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
+
+
+def _x_axis(axes: Axes, panel: Panel) -> None:
+    if panel.is_log:
+        axes.set(xscale="log", xlabel=f"{axes.get_xlabel()} (log scale)")
+        low, high = axes.get_xlim()
+        axes.xaxis.set_major_locator(LogLocator(subs=(1,) if high > 100 * low else (1, 3), numticks=6))
+        axes.xaxis.set_minor_locator(NullLocator())
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=bool(panel.series), steps=[1, 2, 5, 10]))
+    along = axes.xaxis.get_transform().transform(list(panel.ticks))
+    if len(along) > 1 and min(along[1:] - along[:-1]) > (along[-1] - along[0]) / 12:  # Closer ticks would overprint.
+        axes.xaxis.set_major_locator(FixedLocator(panel.ticks))
+    axes.xaxis.set_major_formatter("{x:,.10g}")
+
+
+def _separate_labels(figure: Figure) -> None:
+    """Moves each point's label to a free corner of its point, or hides it if there is none."""
+    figure.draw_without_rendering()
+    figure.set_layout_engine("none")
+    for axes in figure.axes:
+        taken: list[Bbox] = []
+        for label in (text for text in axes.texts if isinstance(text, Annotation) and not text.get_in_layout()):
+            for x, y in product((5, -5), (-11, 4)):
+                label.set(position=(x, y), horizontalalignment="left" if x > 0 else "right")
+                box = label.get_window_extent()
+                if not box.count_overlaps(taken) and axes.bbox.containsx(box.x0) and axes.bbox.containsx(box.x1):
+                    taken.append(box)
+                    break
+            else:
+                label.set_visible(False)
 
 
 def _series(axes: Axes, series: Series, style: dict[str, Any]) -> None:
@@ -160,10 +199,12 @@ def _series(axes: Axes, series: Series, style: dict[str, Any]) -> None:
 def _scatter(axes: Axes, scatter: ScatterSeries, style: dict[str, Any]) -> None:
     (xs, x_sems), (ys, y_sems) = (zip(*(mark[axis] for mark in scatter.marks)) for axis in (0, 1))
     axes.errorbar(xs, ys, y_sems, x_sems, fmt="none", ecolor=style["color"], elinewidth=1, alpha=0.4)
-    axes.plot(xs, ys, **style)[0].set(markersize=5, linewidth=1.2)
+    axes.plot(xs, ys, **style)[0].set(markersize=6 if len(xs) > 1 else 8, linewidth=1.2, alpha=0.85)
     axes.margins(0.2, 0.12)
     for x, y, text in scatter.marks:
-        axes.annotate(_plain(text), (x.mean, y.mean), (5, -9), textcoords="offset points", size=8, color=style["color"])
+        if text:
+            label = axes.annotate(_plain(text), (x.mean, y.mean), (0, 0), textcoords="offset points", in_layout=False)
+            label.set(size=8, color=style["color"])
 
 
 def _bars(axes: Axes, panel: Panel, labels: Sequence[str], looks: dict[str, LineStyle], named: bool) -> None:
@@ -172,7 +213,7 @@ def _bars(axes: Axes, panel: Panel, labels: Sequence[str], looks: dict[str, Line
             (mean, sem), look = panel.bars[label], looks[label]
             colour = (look.colour, 0.9 * 0.68**look.shade)
             axes.barh(place, mean, 0.72, xerr=sem, color=colour, error_kw={"ecolor": _INK, "elinewidth": 1})
-            text = f"{mean:.0%}" if panel.share else f"{mean:.1f}"
+            text = percent(mean, 0) if panel.share else number(mean, 1)
             axes.annotate(text, (mean + sem, place), (4, 0), textcoords="offset points", va="center", fontsize=8.5)
     axes.set_yticks(range(len(labels)), [_plain(label) if named else "" for label in labels])
     axes.tick_params(axis="y", length=0)

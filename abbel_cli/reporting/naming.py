@@ -15,6 +15,7 @@ from abbel_cli.reporting.sources import Evaluation, Training
 from abbel_cli.runs.fingerprint import Fingerprint
 from abbel_cli.util.hashing import sampled_part
 from abbel_cli.util.plugins import code_file
+from abbel_cli.util.sequences import grouped
 
 _SEED = re.compile(r"(?:[-_.]+(?:seed[-_=]?|s)|^seed[-_=]?)\d+(?=$|/)")
 _NO_EFFECT = {*FREE_TO_CHANGE, *CHECKPOINTING, "seed", "steps", "eval_episodes"}
@@ -45,9 +46,15 @@ def training_identity(training: Training) -> Identity:
     return Identity(values, _SEED.sub("", training.name), _model_names(training.settings, training.fingerprint))
 
 
+def run_settings(runs: Sequence[Training]) -> dict[str, list[Training]]:
+    """Groups runs by the label of their training settings."""
+    named = labels([training_identity(run) for run in runs])
+    return grouped(runs, lambda run: named[training_identity(run).key])
+
+
 def evaluation_identity(row: Evaluation, with_mode: bool) -> Identity:
     effective = _effective(row.settings, row.fingerprint)
-    tested = {name: value for name, value in effective if name not in ("env", *row.row_id.variant)}
+    tested = {name: value for name, value in effective if name not in ("env", *row.variant)}
     if row.training:
         trained, known = training_identity(row.training), row.training.fingerprint
         for name, hashes in (("data_hashes", known.data), ("code_hashes", known.code)):
@@ -118,7 +125,7 @@ def labels(identities: Sequence[Identity]) -> dict[str, str]:
             )
             fallback = "+".join(sorted(filter(None, names[key]))) or "run"
             found[key] = f"{name} ({details})" if name and details else name or details or fallback
-    return _distinct(found)
+    return distinct_labels(found)
 
 
 def _differing(all_values: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -135,7 +142,8 @@ def _shown(value: Any) -> str:
     return text if len(text) <= _SHOWN_CHARACTERS else f"…{text[-_SHOWN_CHARACTERS:]}"
 
 
-def _distinct(found: Mapping[str, str]) -> dict[str, str]:
+def distinct_labels(found: Mapping[Any, str]) -> dict[Any, str]:
+    """Numbers the labels that occur again."""
     times: dict[str, int] = defaultdict(int)
     distinct = {}
     for key, label in found.items():

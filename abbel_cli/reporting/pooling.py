@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from abbel_cli.core.metrics import mean_and_sem
+from abbel_cli.util.numbers import ROUNDING_ERROR
 
 Scores = Mapping[Any, float]
 """One trained model's values of one figure, by episode. The last part of an episode's key is its task's hash."""
@@ -22,6 +23,11 @@ class Difference(NamedTuple):
     mean: float
     sem: float
     tasks: int
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether it exceeds two standard errors. An error of 0 counts, unless it comes from a single task."""
+        return abs(self.mean) > max(2 * self.sem, ROUNDING_ERROR) and (self.sem > 0 or self.tasks > 1)
 
 
 def pooled_estimate(seeds: Iterable[Scores]) -> Estimate | None:

@@ -2,29 +2,40 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from abbel_cli.core.diagnosis import diagnose
-from abbel_cli.reporting.charts import Chart
-from abbel_cli.reporting.page import fitting, render_page
+from abbel_cli.core.diagnosis import diagnose, diagnose_training
+from abbel_cli.reporting.charts import Chart, informative
+from abbel_cli.reporting.headline import headline
+from abbel_cli.reporting.horizons import families_of, horizon_charts
+from abbel_cli.reporting.naming import distinct_labels, run_settings
+from abbel_cli.reporting.page import render_page
 from abbel_cli.reporting.published import Published, read_published
 from abbel_cli.reporting.results import SummaryRow, TaskSet, task_sets_of
 from abbel_cli.reporting.score_charts import score_charts, training_chart
 from abbel_cli.reporting.sources import REPORT_MARKER, Sources
 from abbel_cli.reporting.text_tables import as_csv, text_tables
 from abbel_cli.reporting.token_charts import token_charts
+from abbel_cli.reporting.transcripts import Pack, TranscriptGroup, fitting
 from abbel_cli.util.errors import UserError
 from abbel_cli.util.files import atomic_write, lock_folder, read_manifest, write_text
 from abbel_cli.util.progress import Progress
 
+BREAKDOWN_FILE = "breakdown.csv"
 _FORMATS = ("png", "pdf")
+_DRAWN_EVEN_IF_FLAT = ("success_by_horizon", "success_by_cost")
+_LEADING = (*_DRAWN_EVEN_IF_FLAT, "success_by_step", "success", "reward_by_step", "training", "context_by_turn")
+"""The page opens with the first two of these that are drawn."""
 
 
 @dataclass(frozen=True)
 class Report:
+    headline: str
+    """One sentence on what differs beyond its error."""
     rows: list[SummaryRow]
     comparisons: list[SummaryRow]
     figures: list[str]
@@ -46,16 +57,16 @@ def write_report(
     if not sources.groups:
         raise UserError("\nError: ".join(sources.problems) or "There are no episodes yet; train or evaluate first.")
     task_sets = task_sets_of(sources.evaluations)
-    charts = [*score_charts(task_sets, theirs), *token_charts(task_sets), training_chart(list(sources.runs.values()))]
-    named = _by_file_name([chart for chart in charts if chart.panels])
-    packs = fitting(sources.groups, transcript_mb * 1e6)
-    shown, stored = sum(len(pack.entries) for _, pack in packs), sum(group.count for group in sources.groups)
+    families = list(families_of(task_sets))
+    charts = [*horizon_charts(families), *score_charts(families, theirs), *token_charts(task_sets)]
+    named = _by_file_name(informative([*charts, training_chart(list(sources.runs.values()))], _DRAWN_EVEN_IF_FLAT))
+    _name_sources(task_sets, sources)
+    groups = fitting(sources.groups, transcript_mb * 1e6)
     rows = [theirs.beside(task_set, row) for task_set in task_sets for row in task_set.rows()]
-    notes = [*diagnose(rows).values(), *theirs.notes(task_sets), *_unevaluated(sources)]
-    if shown < stored:
-        notes.append(f"The page's browser holds {shown:,} of {stored:,} episodes; raise --transcript-mb for more.")
+    notes = [*diagnose(rows).values(), *theirs.notes(task_sets), *_run_notes(sources), *_left_out(groups)]
     out = out or _default_out(folders)
     report = Report(
+        headline=headline(families),
         rows=rows,
         comparisons=[row for task_set in task_sets for row in task_set.comparisons()],
         figures=list(named),
@@ -64,32 +75,73 @@ def write_report(
         page=out / "report.html",
     )
     with lock_folder(out, REPORT_MARKER):
-        _remove_old_figures(out)
+        _remove_old_files(out)
         write_text(out / REPORT_MARKER, json.dumps(report.record(), indent=2))
         write_text(out / "summary.csv", as_csv(report.rows))
         write_text(out / "comparisons.csv", as_csv(report.comparisons))
         _draw_all(named, task_sets, out, progress)
         content = {
             "title": _title(folders),
-            "counts": {"settings": len({row["setting"] for row in report.rows}), "episodes": stored},
+            "headline": report.headline,
+            "counts": {
+                "settings": len({row["setting"] for row in report.rows}),
+                "episodes": sum(group.count for group in sources.groups),
+            },
             "summary": text_tables(report.rows),
             "comparisons": text_tables(report.comparisons, differences=True),
             "notes": notes,
             "problems": report.problems,
         }
-        pieces = render_page([(chart, _files(out, name)[0]) for name, chart in named.items()], packs, content)
+        figures = {name: (chart, _files(out, name)[0]) for name, chart in named.items()}
+        leading = [figures.pop(name) for name in [name for name in _LEADING if name in named][:2]]
+        pieces = render_page(leading, list(figures.values()), groups, content)
         with atomic_write(report.page) as draft, draft.open("w", encoding="utf-8", errors="replace") as page:
             page.writelines(pieces)
     return report
 
 
-def _unevaluated(sources: Sources) -> list[str]:
+def _name_sources(task_sets: Sequence[TaskSet], sources: Sources) -> None:
+    """Names each group of transcripts as the tables do, with its seed or its folder where a setting has several."""
+    origins: dict[str, dict[object, list[TranscriptGroup]]] = defaultdict(lambda: defaultdict(list))
+    seeds: dict[object, object] = {}
+    for task_set in task_sets:
+        for label, row in task_set.evaluations:
+            origin = (row.folder, row.row_id.run or row.row_id.model, str(row.row_id.variant))
+            origins[f"{label} · {task_set.title}" if len(task_sets) > 1 else label][origin].append(row.group)
+            seeds[origin] = (row.training or row).settings.get("seed")
+    for label, runs in run_settings(list(sources.runs.values())).items():
+        for run in runs:
+            origins[f"{label} · training"][id(run)] = run.groups
+            seeds[id(run)] = run.settings.get("seed")
+    for name, found in origins.items():
+        names = distinct_labels({key: f"{name} · seed {seeds[key]}" if len(found) > 1 else name for key in found})
+        for key, groups in found.items():
+            for group in groups:
+                group.source = names[key]
+
+
+def _run_notes(sources: Sources) -> Iterator[str]:
     evaluated = {id(row.training) for row in sources.evaluations}
-    return [
-        f"{run.name} has no evaluation yet; run `abbel eval --ckpts` on it for its scores."
-        for run in sources.runs.values()
-        if run.metrics and id(run) not in evaluated
-    ]
+    told: set[str] = set()
+    for run in sources.runs.values():
+        if run.metrics and id(run) not in evaluated:
+            yield f"{run.name} has no evaluation yet; run `abbel eval --ckpts` on it for its scores."
+        for symptom, text in diagnose_training(run.metrics).items():
+            if symptom not in told:
+                told.add(symptom)
+                yield f"Training of {run.name}, step {run.metrics[-1]['step']}: {text}"
+    if any(row.row_id.step == 0 and row.training and row.training.is_warmed for row in sources.evaluations):
+        yield "Step 0 is the model after its warm start, so a gain over step 0 is GRPO's alone."
+
+
+def _left_out(groups: Sequence[tuple[TranscriptGroup, list[Pack]]]) -> Iterator[str]:
+    stored, packs = sum(group.count for group, _ in groups), [pack for _, packs in groups for pack in packs]
+    shown, whole = (sum(len(pack.entries) for pack in some) for some in (packs, [p for p in packs if p.calls]))
+    if whole < stored:
+        yield (
+            f"The page holds {shown:,} of {stored:,} episodes, {whole:,} of them with their prompts and raw replies; "
+            "raise --transcript-mb for more."
+        )
 
 
 def _default_out(folders: Sequence[Path]) -> Path:
@@ -114,8 +166,9 @@ def _files(out: Path, name: str) -> list[Path]:
     return [out / "figures" / Path(f"{name}.{suffix}").name for suffix in _FORMATS]
 
 
-def _remove_old_figures(out: Path) -> None:
+def _remove_old_files(out: Path) -> None:
     if (out / REPORT_MARKER).exists():
+        (out / BREAKDOWN_FILE).unlink(missing_ok=True)
         for name in read_manifest(out / REPORT_MARKER, 1).get("figures", []):
             for file in _files(out, name):
                 file.unlink(missing_ok=True)

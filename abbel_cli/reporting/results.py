@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import combinations
 from typing import Any
 
-from abbel_cli.core.metrics import counts, endings
+from abbel_cli.core.metrics import COSTS, counts, endings, pass_at_k
 from abbel_cli.reporting.naming import evaluation_identity, labels
 from abbel_cli.reporting.pooling import Estimate, Scores, Seeded, paired, pooled_estimate
 from abbel_cli.reporting.sources import EpisodeStats, Evaluation, TaskKey
@@ -81,11 +81,21 @@ class Point:
             if (estimate := pooled_estimate(scores for _, scores in self.scores(name)))
         }
 
+    def _pass_at_k(self) -> dict[str, Estimate]:
+        """Estimates each k that all seeds allow. One seed's tries are never mixed with another's."""
+        seeds = [pass_at_k(one.result for one in seed.episodes.values()) for seed in self.replicates.values()]
+        return {
+            name: estimate
+            for name in seeds[0]
+            if all(name in seed for seed in seeds)
+            and (estimate := pooled_estimate({(task,): p for task, p in seed[name].items()} for seed in seeds))
+        }
+
     def row(self) -> SummaryRow:
         row_id, results = self.first.row_id, [one.result for one in self.episodes]
         row = {"setting": self.label, "env": row_id.env, "model": row_id.model, "mode": row_id.mode, **row_id.variant}
         row |= {"step": row_id.step, "seeds": len(self.replicates), **counts(results)}
-        for name, estimate in self.figures.items():
+        for name, estimate in (self.figures | self._pass_at_k()).items():
             row |= {name: estimate.mean, f"{name}_sem": estimate.sem}
         return row | endings(results) | self.first.baselines
 
@@ -98,16 +108,25 @@ class TaskSet:
     variant: dict[str, Any]
     settings: dict[str, dict[int | None, Point]] = field(default_factory=dict)
     env_metrics: set[str] = field(default_factory=set)
+    evaluations: list[tuple[str, Evaluation]] = field(default_factory=list)
+    """Each with its setting's label."""
 
     @property
     def title(self) -> str:
-        return ", ".join([self.env, *(f"{name}={value}" for name, value in self.variant.items())])
+        return self.title_without(None)
+
+    def title_without(self, left_out: str | None) -> str:
+        return ", ".join([self.env, *(f"{name}={value}" for name, value in self.variant.items() if name != left_out)])
 
     def points(self, label: str) -> list[Point]:
         return sorted(self.settings[label].values(), key=lambda point: point.step or 0)
 
     def last(self) -> list[Point]:
         return [self.points(label)[-1] for label in self.settings]
+
+    def scored(self) -> list[Point]:
+        """Returns each setting's last step, unless outages ended all its episodes."""
+        return [point for point in self.last() if point.figures]
 
     def rows(self) -> list[SummaryRow]:
         return [point.row() for label in self.settings for point in self.points(label)]
@@ -129,7 +148,7 @@ class TaskSet:
     def _compare(self, ours: Point, theirs: Point) -> SummaryRow:
         row = {"env": self.env, **self.variant, "setting": ours.label, "step": ours.step}
         row |= {"against": theirs.label, "against_step": theirs.step, "tasks": 0}
-        for name in dict.fromkeys(["reward", "success", *sorted(self.env_metrics), "peak_tokens"]):
+        for name in dict.fromkeys(["reward", "success", *sorted(self.env_metrics), *COSTS]):
             if difference := paired(ours.scores(name), theirs.scores(name)):
                 row |= {name: difference.mean, f"{name}_sem": difference.sem, "tasks": row["tasks"] or difference.tasks}
         return row
@@ -143,8 +162,9 @@ def task_sets_of(evaluations: Sequence[Evaluation]) -> list[TaskSet]:
         identities = [evaluation_identity(row, with_mode) for row in rows]
         named = labels(identities)
         for row, identity in zip(rows, identities):
-            variant, label = row.row_id.variant, named[identity.key]
+            variant, label = row.variant, named[identity.key]
             task_set = task_sets.setdefault((env, json.dumps(variant, sort_keys=True)), TaskSet(env, variant))
+            task_set.evaluations.append((label, row))
             task_set.env_metrics |= row.env_metrics
             task_set.settings.setdefault(label, {}).setdefault(row.row_id.step, Point(label, row)).add(row)
     return list(task_sets.values())

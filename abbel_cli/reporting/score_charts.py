@@ -6,7 +6,8 @@ from math import isfinite
 
 from abbel_cli.core.metrics import is_share
 from abbel_cli.reporting.charts import Chart, Panel, ScatterSeries, Series, chart, words
-from abbel_cli.reporting.naming import labels, training_identity
+from abbel_cli.reporting.horizons import TaskFamily
+from abbel_cli.reporting.naming import run_settings
 from abbel_cli.reporting.pooling import Estimate, over_seeds, pooled_estimate
 from abbel_cli.reporting.published import Published
 from abbel_cli.reporting.results import Point, TaskSet
@@ -29,7 +30,8 @@ _TRAINING = (
 )
 
 
-def score_charts(task_sets: Sequence[TaskSet], published: Published) -> Iterator[Chart]:
+def score_charts(families: Sequence[TaskFamily], published: Published) -> Iterator[Chart]:
+    task_sets = [task_set for family in families for task_set in family.task_sets]
     own = sorted({name for task_set in task_sets for name in task_set.env_metrics}, key=lambda name: (len(name), name))
     for name in dict.fromkeys(["success", *own[:MOST_ENV_METRICS], "reward", "belief_accuracy"]):
         panels = [_by_step(task_set, name, published) for task_set in task_sets]
@@ -40,14 +42,12 @@ def score_charts(task_sets: Sequence[TaskSet], published: Published) -> Iterator
     yield chart("success_by_attempt", _SECTION, "Success by attempt", caption, map(_by_attempt, task_sets))
     caption = f"Winners only, at the last step. A setting with {FEW_WINS} wins or fewer is hidden."
     yield chart("steps_to_win", _SECTION, "Steps to win", caption, map(_steps_to_win, task_sets))
-    envs = grouped(task_sets, lambda task_set: task_set.env).values()
-    yield chart("score_by_variant", _SECTION, "Score by variant", "At the last step.", map(_by_variant, envs))
     caption = "Each episode's peak, averaged. A line joins one setting's variants, or else its steps."
     for name, cost, axis in (
         ("peak_tokens", "peak_tokens", "tokens of the largest call"),
         ("memory", "peak_belief_tokens", "tokens of the longest belief"),
     ):
-        panels = [_trade_off(env, cost, axis) for env in envs]
+        panels = [_trade_off(family, cost, axis) for family in families]
         yield chart(f"score_by_{name}", _SECTION, f"Score against {words(name)}", caption, panels)
 
 
@@ -66,7 +66,9 @@ def _by_step(task_set: TaskSet, name: str, published: Published) -> Panel | None
     chance = {point.first.baselines.get(f"random_{name}") for point in task_set.last()}
     if len(chance) == 1 and (level := chance.pop()) is not None:
         series.append(Series("random play", {0: Estimate(level, 0)}, "level"))
-    return Panel(task_set.title, "training step", words(name), series, share=is_share(name))
+    warmed = any(point.first.training and point.first.training.is_warmed for point in task_set.last())
+    axis = "training step (0 is after the warm start)" if warmed else "training step"
+    return Panel(task_set.title, axis, words(name), series, share=is_share(name))
 
 
 def _success_bars(title: str, points: Sequence[Point]) -> Panel | None:
@@ -124,32 +126,9 @@ def _steps_to_win(task_set: TaskSet) -> Panel | None:
     return Panel(task_set.title, axis, "", bars=bars, share=scaled) if len(task_set.settings) > 1 else None
 
 
-def _across(task_sets: Sequence[TaskSet]) -> dict[str, list[Point]]:
-    return grouped(
-        (point for task_set in task_sets for point in task_set.last() if point.figures), lambda point: point.label
-    )
-
-
-def _by_variant(task_sets: Sequence[TaskSet]) -> Panel | None:
-    """Draws reward by variant, for an environment whose variants differ in one number."""
-    names = {name for task_set in task_sets for name in task_set.variant}
-    name = min(names, default="")
-    if (
-        len(names) != 1
-        or len(task_sets) < 2
-        or not all(isinstance(a.variant.get(name), int | float) for a in task_sets)
-    ):
-        return None
-    series = [
-        Series(label, {point.first.row_id.variant[name]: point.figures["reward"] for point in points})
-        for label, points in _across(task_sets).items()
-    ]
-    return Panel(task_sets[0].env, words(name), "reward", series)
-
-
-def _trade_off(task_sets: Sequence[TaskSet], cost: str, axis: str) -> Panel | None:
-    varied = len(task_sets) > 1
-    paths = _across(task_sets) if varied else {label: task_sets[0].points(label) for label in task_sets[0].settings}
+def _trade_off(family: TaskFamily, cost: str, axis: str) -> Panel | None:
+    first, varied = family.task_sets[0], len(family.task_sets) > 1
+    paths = family.lines() if varied else {label: first.points(label) for label in first.settings}
     scatters = []
     for label, points in paths.items():
         points = [point for point in points if cost in point.figures]
@@ -157,27 +136,25 @@ def _trade_off(task_sets: Sequence[TaskSet], cost: str, axis: str) -> Panel | No
             (p.figures[cost], p.figures["reward"], _mark(p, varied, p is points[0], p is points[-1])) for p in points
         ]
         scatters += [ScatterSeries(label, marks)] if marks else []
-    several = sum(len(scatter.marks) for scatter in scatters) > 1
-    return Panel(task_sets[0].env, axis, "reward", scatters=scatters) if several else None
+    several = len(scatters) > 1 or (varied and scatters)  # One setting's steps show no trade-off.
+    return Panel(family.title, axis, "reward", scatters=scatters, may_be_log=True) if several else None
 
 
 def _mark(point: Point, varied: bool, first: bool, last: bool) -> str:
     if varied:
-        variant = point.first.row_id.variant
+        variant = point.first.variant
         return ", ".join(f"{words(name)} {value}" if last else str(value) for name, value in variant.items())
     return f"step {point.step}" if point.step is not None and (first or last) else ""
 
 
 def training_chart(runs: Sequence[Training]) -> Chart:
-    runs = [run for run in runs if run.metrics]
-    identities = [training_identity(run) for run in runs]
-    named = labels(identities)
-    settings = grouped(zip(runs, identities), lambda pair: named[pair[1].key])
+    settings = run_settings([run for run in runs if run.metrics])
     panels = []
     for name in _TRAINING:
-        series = [Series(label, _over_seeds([run for run, _ in pairs], name)) for label, pairs in settings.items()]
-        if any(len(one.points) > 1 for one in series):
-            panels.append(Panel(words(name), "training step", "", series, share=is_share(name)))
+        series = [Series(label, _over_seeds(seeds, name)) for label, seeds in settings.items()]
+        panel = Panel(words(name), "training step", "", series, share=is_share(name))
+        if any(len(one.points) > 1 for one in series) and (name == "reward" or not panel.is_flat):
+            panels.append(panel)
     return chart("training", "Training", "Training", "On the training tasks. Bands need several seeds.", panels)
 
 

@@ -10,9 +10,10 @@ from typing import Any
 
 from abbel_cli.core.episode_files import read_episodes
 from abbel_cli.core.metrics import EpisodeResult, Figures, settled
-from abbel_cli.core.records import Call, Episode
+from abbel_cli.core.records import Call, Episode, Task
+from abbel_cli.core.settings import EvalSettings
 from abbel_cli.evaluation.store import RowId, read_rows
-from abbel_cli.reporting.page import TranscriptGroup
+from abbel_cli.reporting.transcripts import TranscriptGroup
 from abbel_cli.runs.fingerprint import Fingerprint
 from abbel_cli.runs.folder import EVAL_MARKER, Run
 from abbel_cli.util.errors import UserError
@@ -88,6 +89,11 @@ class Training:
     fingerprint: Fingerprint
     id: str
     metrics: list[dict[str, Any]] = field(default_factory=list)
+    groups: list[TranscriptGroup] = field(default_factory=list)
+
+    @property
+    def is_warmed(self) -> bool:
+        return bool(self.settings.get("warm_start_steps"))
 
     @classmethod
     def of(cls, name: str, record: dict[str, Any]) -> "Training":
@@ -113,11 +119,25 @@ class Evaluation:
     def in_run(self) -> bool:
         return _holder(self.folder) is not None
 
+    @property
+    def variant(self) -> dict[str, Any]:
+        """The part of its variant that describes the tasks. A varied mode or budget makes a setting instead."""
+        variant = self.row_id.variant
+        numbers = [name for name, value in variant.items() if is_number(value)]
+        return {n: value for n, value in variant.items() if n not in EvalSettings.model_fields or numbers == [n]}
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
 
 class Sources:
     """All that some folders hold. What cannot be read is named in `problems`, and the rest is kept."""
 
-    def __init__(self, paths: Sequence[Path], progress: Progress) -> None:
+    def __init__(self, paths: Sequence[Path], progress: Progress, transcripts: bool = True) -> None:
+        self.transcripts = transcripts
+        self.tasks: dict[bytes, Task] = {}
+        """The test tasks by their hashes, where transcripts are not kept."""
         self.runs: dict[Path, Training] = {}
         self.evaluations: list[Evaluation] = []
         self.groups: list[TranscriptGroup] = []
@@ -138,7 +158,7 @@ class Sources:
             self.problems.append(str(problem))
         except OSError as error:
             self.problems.append(f"Cannot read {error.filename or path} ({error.strerror}); check its permissions.")
-        except (ValueError, KeyError, TypeError, AttributeError):
+        except (ValueError, LookupError, TypeError, AttributeError):
             self.problems.append(f"{path} holds a damaged record; copy it again, or leave it out.")
 
     def _read(self, path: Path) -> None:
@@ -165,13 +185,14 @@ class Sources:
                 self._read_evaluation(marker.parent)
         with self._reading(run.path / "metrics.jsonl"):
             training.metrics.extend([{**line, "step": int(line["step"])} for line in run.metrics()])
-        for step, file in run.episode_files().items():
-            group = TranscriptGroup(f"{run.name} · training", step, training=True)
+        for step, file in run.episode_files().items() if self.transcripts else ():
+            group = TranscriptGroup(step, training=True)
             with self._reading(file):
                 for episode in read_episodes(file):
                     group.add(episode)
                 group.packs()
                 self.groups.append(group)
+                training.groups.append(group)
 
     def _read_evaluation(self, folder: Path) -> None:
         if not self._is_new(folder):
@@ -181,7 +202,7 @@ class Sources:
         for episode in read_episodes(folder / "episodes.jsonl"):
             row_id = RowId.of(episode)
             if (row := found.get(key := row_id.key)) is None:
-                group, record = TranscriptGroup(_source_name(folder, row_id), row_id.step), manifest[key]
+                group, record = TranscriptGroup(row_id.step), manifest[key]
                 fingerprint = Fingerprint(**record["fingerprint"])
                 row = found[key] = Evaluation(
                     folder, row_id, record["settings"], fingerprint, record["baselines"], group
@@ -192,7 +213,10 @@ class Sources:
             digest = EpisodeStats.of(episode)
             row.episodes[row.settings["seed"], episode.index, digest.result.task] = digest
             row.env_metrics.update(episode.metrics)
-            row.group.add(episode)
+            if self.transcripts:
+                row.group.add(episode)
+            else:
+                self.tasks[digest.result.task] = episode.task
         rows = [found[key] for key in manifest if key in found]
         for row in rows:
             results = settled([one.result for one in row.episodes.values()])
@@ -222,9 +246,3 @@ class Sources:
 def _holder(folder: Path) -> Run | None:
     run = Run(folder.parent.parent)
     return run if folder.parent.name == "eval" and run.exists else None
-
-
-def _source_name(folder: Path, row_id: RowId) -> str:
-    run = _holder(folder)
-    who = [run.name if run else row_id.run] if row_id.run else [row_id.env, Path(row_id.model).name, row_id.mode]
-    return " · ".join([*map(str, who), folder.name, *(f"{name}={value}" for name, value in row_id.variant.items())])

@@ -4,14 +4,18 @@ import csv
 import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, get_args
 
-from abbel_cli.core.metrics import LEFT_TO_THE_FILES, ended, is_share
+from abbel_cli.core.metrics import LEFT_TO_THE_FILES, PASS_AT, ended, is_share
 from abbel_cli.core.records import End
 from abbel_cli.reporting.charts import words
+from abbel_cli.reporting.pooling import Difference
+from abbel_cli.util.numbers import number, percent
 from abbel_cli.util.sequences import grouped
 
 _ALWAYS_A_COLUMN = ("setting", "step", "against", "against_step", "errors", "ended")
+_COUNTS = ("seeds", "episodes", "errors", "tasks")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -30,6 +34,8 @@ class TextTable:
     columns: dict[str, bool]
     """Each heading, and whether numbers stand under it."""
     rows: list[list[TextCell]]
+    row_names: int
+    """The number of leading columns that tell the rows apart."""
 
 
 def text_tables(rows: Sequence[Mapping[str, Any]], differences: bool = False) -> list[TextTable]:
@@ -45,6 +51,9 @@ def _text_table(rows: Sequence[Mapping[str, Any]], differences: bool) -> TextTab
     rows = [{**row, "ended": ended(row) or None} for row in rows]
     every = [name for name in _names(rows) if name.removeprefix("end_") not in get_args(End)]
     names = [name for name in every if not name.endswith("_sem") and name not in LEFT_TO_THE_FILES]
+    passes = [name for name in names if name.startswith(PASS_AT)]
+    largest = [name for name in passes if all(name in row for row in rows)][-1:] or passes[-1:]
+    names = [name for name in names if name not in passes or name in largest]
     names = [
         name
         for name in names
@@ -62,6 +71,7 @@ def _text_table(rows: Sequence[Mapping[str, Any]], differences: bool) -> TextTab
         ", ".join(f"{words(name)} {_text(rows[0], name, False).value}" for name in shared),
         {words(name): not any(isinstance(row.get(name), str) for row in rows) for name in columns},
         [[_text(row, name, differences) for name in columns] for row in rows],
+        len(list(takewhile(lambda name: name not in _COUNTS and f"{name}_sem" not in every, columns))),
     )
 
 
@@ -69,11 +79,14 @@ def _text(row: Mapping[str, Any], name: str, difference: bool) -> TextCell:
     value, error = row.get(name), row.get(f"{name}_sem")
     if not isinstance(value, float):
         return TextCell("" if value is None else str(value))
-    form = ".1%" if is_share(name) else ".1f" if name.endswith("tokens") else ".3f"
     if error is None:
-        return TextCell(format(value, form if is_share(name) else "g"))
-    clear = difference and abs(value) > 2 * error > 0
-    return TextCell(format(value, f"+{form}" if difference else form), f"± {error:{form}}", clear)
+        return TextCell(percent(value) if is_share(name) else f"{value:g}")
+    clear = difference and Difference(value, error, row["tasks"]).is_clear
+    return TextCell(figure_text(name, value, "+" if difference else ""), f"± {figure_text(name, error)}", clear)
+
+
+def figure_text(name: str, value: float, sign: str = "") -> str:
+    return percent(value, 1, sign) if is_share(name) else number(value, 1 if name.endswith("tokens") else 3, sign)
 
 
 def as_csv(rows: Sequence[Mapping[str, Any]]) -> str:

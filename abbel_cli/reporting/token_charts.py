@@ -1,6 +1,7 @@
 """The figures of tokens, turn by turn, at each setting's last step."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from abbel_cli.reporting.charts import Chart, Panel, Series, chart
 from abbel_cli.reporting.results import Point, Replicate, TaskSet
@@ -19,17 +20,12 @@ _CURVES = {
 
 
 def token_charts(task_sets: Sequence[TaskSet]) -> Iterator[Chart]:
-    charts = {
-        name: chart(f"{name}_by_turn", _SECTION, title, caption, (_by_turn(task_set, name) for task_set in task_sets))
-        for name, (title, caption) in _CURVES.items()
-    }
-    if not charts["belief_reasoning"].panels:
-        del charts["action_reasoning"]  # It would repeat the sum.
-    yield from charts.values()
+    for name, (title, caption) in _CURVES.items():
+        yield chart(f"{name}_by_turn", _SECTION, title, caption, (_by_turn(task_set, name) for task_set in task_sets))
     panels = [_against_history(task_set) for task_set in task_sets]
     if len({task_set.env for task_set, panel in zip(task_sets, panels) if panel}) > 1:
         panels.append(_ratios(task_sets))
-    caption = "For settings that act from the belief alone. The history's tokens are estimated from its characters."
+    caption = "Each belief, and dotted, the history of the same episodes, whose tokens are estimated from characters."
     yield chart("belief_against_history", _SECTION, "Belief against history", caption, panels)
 
 
@@ -50,11 +46,11 @@ def _believers(task_set: TaskSet) -> list[Point]:
 
 
 def _against_history(task_set: TaskSet) -> Panel | None:
-    if not (points := _believers(task_set)):
-        return None
-    history = Series("history", _series(_merged("history", points), "history").points, "reference")
-    series = [*(_series(point, "belief") for point in points), history]
-    return Panel(task_set.title, "turn", "tokens", series, from_zero=True) if len(history.points) > 1 else None
+    points = _believers(task_set)
+    histories = [replace(_series(point, "history"), role="history") for point in points]
+    series = [*(_series(point, "belief") for point in points), *histories]
+    several = any(len(history.points) > 1 for history in histories)
+    return Panel(task_set.title, "turn", "tokens", series, from_zero=True) if several else None
 
 
 def _ratios(task_sets: Sequence[TaskSet]) -> Panel:

@@ -5,7 +5,6 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from abbel_cli.core.diagnosis import diagnose
 from abbel_cli.core.records import Episode
 from abbel_cli.core.settings import TrainSettings
 from abbel_cli.engines.chat import ChatFormat
@@ -13,11 +12,11 @@ from abbel_cli.learner.learner import Learner
 from abbel_cli.runs.checkpoints import OPTIMIZER
 from abbel_cli.runs.folder import Run
 from abbel_cli.runs.hooks import CheckpointHook
+from abbel_cli.runs.monitor import TrainingMonitor
 from abbel_cli.runs.tracking import Tracker
 from abbel_cli.util.concurrency import in_background
 from abbel_cli.util.interrupts import uninterrupted
 from abbel_cli.util.progress import Progress
-from abbel_cli.util.tracebacks import fault_site
 
 
 @dataclass
@@ -36,9 +35,9 @@ class StepRecorder:
         self.ranks = self.learner.policy.machine.ranks
         self._unannounced = self.ranks.on_leader(self.run.held)
         self.awaits_validation = self._unannounced is not None
-        self._samples: Sequence[Episode] = ()
-        self._faults: dict[str, str] = {}
-        self._told: set[str] = set()
+        self._episodes: Sequence[Episode] = ()
+        self._is_saved = False
+        self._monitor = TrainingMonitor(self.progress, self.run.metrics() if self.ranks.is_leader else [])
         self._saving: Future[None] | None = None
 
     def record(self, metrics: dict[str, Any], episodes: Sequence[Episode]) -> None:
@@ -46,10 +45,9 @@ class StepRecorder:
         step, every, last = metrics["step"], self.settings.eval_every, self.settings.steps
         self.awaits_validation = bool(every and (step % every == 0 or step == last))
         due = step % self.settings.save_every == 0 or step == last or self.awaits_validation
-        self._faults = {fault_site(one.error): f"an episode failed with\n{one.error}" for one in episodes if one.error}
         if self.ranks.is_leader:
             self.run.log_step(metrics, episodes, self.awaits_validation)
-        self.logged, self._unannounced, self._samples = step, metrics, episodes if due else ()
+        self.logged, self._unannounced, self._episodes, self._is_saved = step, metrics, episodes, due
         if due and self.ranks.size > 1:  # Collectives must come in one order on all ranks, so from one thread.
             self._save()
         elif due:  # The weights stay as they are until the next update, so this needs no copy of them.
@@ -65,15 +63,9 @@ class StepRecorder:
         metrics, self._unannounced = self._unannounced, None
         if metrics is None:
             return
-        step = metrics["step"]
-        self.tracker.log_step(metrics, self._samples)
-        self.progress.step(metrics)
-        if metrics["grad_norm"] is None:
-            self.progress.note(f"Step {step}'s gradient was not finite, so its update was skipped.")
-        for symptom, text in {**self._faults, **diagnose([metrics])}.items():
-            if symptom not in self._told:
-                self._told.add(symptom)
-                self.progress.note(f"Step {step}: {text}")
+        episodes, self._episodes = self._episodes, ()
+        self.tracker.log_step(metrics, episodes if self._is_saved else ())
+        self._monitor.step(metrics, episodes)
 
     def finish_saving(self) -> None:
         """Waits for the checkpoint, and raises what it met. Call it before the weights change or the job ends."""

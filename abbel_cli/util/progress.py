@@ -9,6 +9,9 @@ class Progress:
     def note(self, text: str) -> None:
         """Receives something that the user should read: a default that was chosen, or a failure that was survived."""
 
+    def transcript(self, text: str) -> None:
+        """Receives a few lines of a recent episode."""
+
     def begin(self, phase: str, total: int | None = None, done: int = 0) -> None:
         """Starts a new phase, of `total` units if that is known."""
 

@@ -15,7 +15,7 @@ def means(chart, label, role="measured", panel=0):
 
 def test_only_figures_that_the_data_supports_are_drawn(report, tmp_path):
     figures = report(write_eval(tmp_path / "eval", scored(0, 0, mode="full")))["figures"]
-    assert figures == ["context_by_turn", "memory_by_turn", "total_by_turn"]
+    assert figures == ["context_by_turn", "memory_by_turn"]  # With one call a turn, the total would repeat the memory.
 
 
 def test_curves_by_turn_cover_the_episodes_still_running(report, charts, tmp_path):
@@ -25,9 +25,9 @@ def test_curves_by_turn_cover_the_episodes_still_running(report, charts, tmp_pat
     assert means(charts["memory_by_turn"], "model") == {1: 20 + 3 + 20, 2: 40 + 3 + 30}
     assert means(charts["total_by_turn"], "model") == {1: 30 + 6 + 40, 2: 60 + 6 + 60}
     assert means(charts["reasoning_by_turn"], "model") == {1: 40, 2: 60}
-    assert means(charts["belief_reasoning_by_turn"], "model") == {1: 20, 2: 30}
+    assert means(charts["action_reasoning_by_turn"], "model") == {1: 20, 2: 30}
     assert means(charts["belief_against_history"], "model") == {1: 5, 2: 10}
-    assert means(charts["belief_against_history"], "history", "reference") == {1: 20, 2: 40}
+    assert means(charts["belief_against_history"], "model", "history") == {1: 20, 2: 40}
 
 
 def test_curves_of_a_played_episode(report, charts, tmp_path):
@@ -38,7 +38,7 @@ def test_curves_of_a_played_episode(report, charts, tmp_path):
     assert means(charts["reasoning_by_turn"], "model") == approx({1: len(thought), 2: 0, 3: 0})
     assert means(charts["belief_by_turn"], "model") == {1: 3, 2: 8}
     history = sum(len(turn.action + turn.observation) for turn in played.turns[:2])
-    assert means(charts["belief_against_history"], "history", "reference")[2] == history
+    assert means(charts["belief_against_history"], "model", "history")[2] == history
     assert means(charts["success_by_attempt"], "model") == {1: 0, 2: 0, 3: 1}
 
 
@@ -55,11 +55,12 @@ def test_success_by_attempt_ends_at_the_success_rate(report, charts, tmp_path):
 
 def test_models_and_modes_get_a_panel_for_each_game(report, charts, tmp_path):
     for (env, wins), model, mode in product({"one": 11, "two": 10}.items(), ("x/big", "x/small"), ("full", "abbel")):
-        write_eval(tmp_path / "eval", scored(*[1] * wins, 0, mode=mode, env=env), model)
+        write_eval(tmp_path / "eval", scored(*[1] * wins, 0, mode=mode, env=env, turns=2 + (model == "x/small")), model)
+    write_eval(tmp_path / "eval", scored(0, env="one"), "x/worst")
     report(tmp_path / "eval")
     panels = charts["success"].panels
     assert [panel.title for panel in panels] == ["one", "two", "all together"]
-    assert list(panels[0].bars) == ["big, full", "big, abbel", "small, full", "small, abbel"]
+    assert list(panels[0].bars) == ["big, full", "big, abbel", "small, full", "small, abbel", "worst, abbel"]
     assert panels[2].bars["big, abbel"].mean == approx(21 / 23)
     [enough_wins] = charts["steps_to_win"].panels
     assert (enough_wins.title, enough_wins.bars["big, full"].mean) == ("one", 2 / 4)
@@ -100,8 +101,9 @@ def test_a_second_report_replaces_only_its_own_figures(report, tmp_path):
 
 def test_every_kind_of_figure_is_drawn_whatever_the_names(abbel, tmp_path):
     odd = {"turns": 1, "metrics": {"../$\\broken{$ 中": 1.0}}
+    later = {**odd, "metrics": dict.fromkeys(odd["metrics"], 2.0)}
     runs = [
-        write_run(tmp_path / name, {0: scored(1, 0, **odd), 5: scored(1, 1, **odd)}, lr=lr)
+        write_run(tmp_path / name, {0: scored(1, 0, **odd), 5: scored(1, 0.5, **later)}, lr=lr)
         for lr, name in enumerate(["_$\\frac{$", "b"])
     ]
     write_eval(runs[0] / "eval" / "untrained", scored(0, 1, **odd), baselines={"random_success": 0.1})

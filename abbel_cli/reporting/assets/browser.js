@@ -1,152 +1,189 @@
-"use strict";
-// The episode browser. Text from models only ever becomes text nodes.
+// The views, the filters and the list. All their state lies in the address, after the #.
 
 const PAGE = 50;
-const MOST_DIFF_CELLS = 4e6;
-const $ = (id) => document.getElementById(id);
+const TYPING_PAUSE_MS = 120;
+const FILTERS = ["source", "step", "outcome", "end", "has"];
+const byNumber = (a, b) => a.localeCompare(b, "en", { numeric: true });
+const stateNow = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 
-function make(tag, className, ...children) {
-  const element = document.createElement(tag);
-  if (className) element.className = className;
-  element.append(...children.filter((child) => child != null));
+let matches = [];
+let current = null;
+let beside = null;
+let drawings = 0;
+
+function remember(changes, replace) {
+  const entries = Object.entries({ ...stateNow(), ...changes }).filter(([, value]) => value);
+  const hash = `#${new URLSearchParams(entries)}`;
+  if (hash !== location.hash) history[replace ? "replaceState" : "pushState"](null, "", hash);
+}
+
+function go(changes, replace = false) {
+  remember(changes, replace);
+  return draw();
+}
+
+// Opens an episode. A comparison follows it to the new task.
+function openEpisode(episode, changes = {}) {
+  const rival = beside && episode && sameTask(episode, episodes.filter((other) => other !== episode), beside);
+  return go({ view: "episodes", open: episode?.id, beside: rival?.id, turn: null, ...changes });
+}
+
+const fits = (item, state, names) => names.every((name) => !state[name] || [item[name]].flat().includes(state[name]));
+const matching = (state) => search(episodes.filter((episode) => fits(episode, state, FILTERS)), state.q?.trim() ?? "");
+const stepsOf = (state) => valuesOf(groups.filter((group) => fits(group, state, ["source"])), "step").sort(byNumber);
+const valuesOf = (items, name) => [...new Set(items.flatMap((item) => item[name]))];
+
+// Changes a filter, and stays with the open task wherever the new results have it.
+async function setFilter(name, value) {
+  const state = { ...stateNow(), [name]: value };
+  if (!stepsOf(state).includes(state.step)) state.step = null;
+  const pool = await matching(state);
+  const kept = current && sameTask(current, pool);
+  await openEpisode(kept, { [name]: value, step: state.step });
+  if (current && !kept && ["source", "step"].includes(name)) notify("The task that was open is not among these.");
+}
+
+const notify = (text) => $("notices").append(make("p", "note", text));
+
+function offer(id, options, chosen = "") {
+  const missing = options.some(([value]) => value === chosen) ? [] : [[chosen, chosen]];
+  $(id).replaceChildren(...[...options, ...missing].map(([value, text]) => new Option(text, value)));
+  $(id).value = chosen;
+}
+
+function drawFilters(state) {
+  for (const name of FILTERS) {
+    const values = name === "step" ? stepsOf(state) : valuesOf(name === "source" ? groups : episodes, name);
+    offer(name, [["", "any"], ...values.map((value) => [value, value])], state[name]);
+  }
+  if (!typing) $("search").value = state.q ?? "";
+  const chosen = groups.filter((group) => fits(group, state, ["source", "step"]));
+  const leftOut = chosen.reduce((sum, group) => sum + group.stored - group.packs.flat().length, 0);
+  $("notices").replaceChildren();
+  if (leftOut) notify(`Left out of this page, and not searched: ${counted(leftOut, "episode")}. Raise --transcript-mb.`);
+  if (state.open && !episodeById.has(state.open)) notify("The linked episode is not in this page.");
+}
+
+function listEntry(episode) {
+  const read = () => openEpisode(episode).then(() => $("list").checkVisibility() || $("reader").focus());
+  const ending = episode.end === "finished" ? counted(episode.turns, "turn") : episode.end;
+  const element = button(
+    "", () => ($("episodes").classList.remove("listing"), read()),
+    make("span", "", make("span", "muted", `#${episode.index} `), episode.title), tag(episode.outcome, episode.outcome),
+    make("small", "", placeOf(episode)), make("small", "", ending),
+  );
+  element.tabIndex = episode === current ? 0 : -1;
+  if (episode === current) element.ariaCurrent = "true";
   return element;
 }
 
-const shown = (value) => (typeof value === "number" ? String(+value.toFixed(3)) : value ?? "–");
-const tag = (kind, text) => make("span", `tag ${kind}`, text);
+const pageStart = () => Math.floor(Math.max(matches.indexOf(current), 0) / PAGE) * PAGE;
 
-const episodes = JSON.parse($("index").textContent).flatMap(({ source, step, entries }, pack) =>
-  entries.map(([index, outcome, reward, turns, task], place) => (
-    { source, step: String(step ?? "none"), pack, place, index, outcome, reward, turns, task }
-  )),
-);
-
-async function transcriptOf({ pack, place }) {
-  const bytes = Uint8Array.from(atob($(`pack-${pack}`).textContent), (c) => c.charCodeAt(0));
-  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
-  return (await new Response(stream).json())[place];
-}
-
-// The words of `after`, with those added and removed since `before` marked, by their longest common subsequence.
-function changes(before, after) {
-  const [a, b] = [before, after].map((text) => text.match(/[\p{L}\p{N}]+|\s+|[^]/gu) ?? []);
-  const width = b.length + 1;
-  if (a.length * b.length > MOST_DIFF_CELLS) return [after, make("div", "about", "too long to mark changes")];
-  const common = new Uint16Array((a.length + 1) * width);
-  const at = (i, j) => common[i * width + j];
-  for (let i = a.length - 1; i >= 0; i--) {
-    for (let j = b.length - 1; j >= 0; j--) {
-      common[i * width + j] = a[i] === b[j] ? at(i + 1, j + 1) + 1 : Math.max(at(i + 1, j), at(i, j + 1));
-    }
-  }
-  const runs = [];
-  const add = (kind, word) => (runs.at(-1)?.kind === kind ? (runs.at(-1).text += word) : runs.push({ kind, text: word }));
-  for (let i = 0, j = 0; i < a.length || j < b.length; ) {
-    if (a[i] === b[j]) add("span", (i++, b[j++]));
-    else if (j === b.length || (i < a.length && at(i + 1, j) >= at(i, j + 1))) add("del", a[i++]);
-    else add("ins", b[j++]);
-  }
-  return runs.map(({ kind, text }) => make(kind, "", text));
-}
-
-function cell(content, ...about) {
-  const notes = about.filter((note) => note != null);
-  return make("td", "", make("div", "text", ...content), notes.length ? make("div", "about", ...notes) : null);
-}
-
-function turnsTable(turns) {
-  const believes = turns.some((turn) => turn.belief != null);
-  const knows = turns.some((turn) => turn.truth != null);
-  const names = ["Turn", "Action", "Observation", ...(believes ? ["Belief"] : []), ...(knows ? ["Truth"] : [])];
-  let previous = null;
-  const rows = turns.map((turn, number) => {
-    const slip = turn.action == null ? tag("error", "no action") : turn.valid === false ? tag("error", "invalid") : null;
-    const named = turn.tag && turn.tag !== "action" ? turn.tag : null;
-    const row = make("tr", "", make("td", "muted", String(number + 1)));
-    row.append(cell([turn.action ?? turn.reply], named, slip), cell([turn.observation]));
-    if (turn.belief != null) {
-      const verdict = turn.belief_correct == null ? null : turn.belief_correct ? tag("success", "matches") : tag("failure", "wrong");
-      row.append(cell(previous == null ? [turn.belief] : changes(previous, turn.belief), `${turn.belief_tokens ?? 0} tokens`, verdict));
-      previous = turn.belief;
-    } else if (believes) row.append(cell([]));
-    if (knows) row.append(cell([turn.truth]));
-    return row;
-  });
-  const head = make("tr", "", ...names.map((name) => make("th", "", name)));
-  return make("table", "", make("thead", "", head), make("tbody", "", ...rows));
-}
-
-const place = (episode) => (episode.step === "none" ? episode.source : `step ${episode.step} · ${episode.source}`);
-const fact = ([name, value]) => make("span", "", make("span", "muted", `${name} `), shown(value));
-let opened = null;
-
-async function show(episode, button) {
-  opened = episode;
-  $("list").querySelector("[aria-current]")?.removeAttribute("aria-current");
-  button.setAttribute("aria-current", "true");
-  const { task, facts, turns } = await transcriptOf(episode);
-  if (opened !== episode) return;
-  $("transcript").replaceChildren(
-    make("h3", "", `Task ${episode.index} · ${place(episode)}`, tag(episode.outcome, episode.outcome)),
-    make("p", "facts", ...[["reward", episode.reward], ...facts].map(fact)),
-    make("div", "task", ...task.map((pair) => make("div", "", fact(pair)))),
-    turnsTable(turns),
-  );
-  $("transcript").scrollTop = 0;
-}
-
-function entry(episode) {
-  const button = make(
-    "button", "",
-    make("span", "", make("span", "muted", `#${episode.index} `), episode.task), tag(episode.outcome, episode.outcome),
-    make("small", "", place(episode)), make("small", "", `${episode.turns} turn${episode.turns === 1 ? "" : "s"}`),
-  );
-  button.onclick = () => show(episode, button);
-  return button;
-}
-
-let matches = [];
-let start = 0;
-
-function showPage(first) {
-  start = first;
+function drawList() {
+  const [start, hadFocus] = [pageStart(), $("list").contains(document.activeElement)];
   const page = matches.slice(start, start + PAGE);
-  $("list").replaceChildren(...page.map(entry));
-  $("list").scrollTop = 0;
-  $("count").textContent = page.length ? `${start + 1}–${start + page.length} of ${matches.length.toLocaleString("en")}` : "0 episodes";
+  $("list").replaceChildren(...page.map(listEntry));
+  const range = `${start + 1}–${start + page.length} of ${matches.length.toLocaleString("en")}`;
+  $("count").textContent = page.length ? range : "0 episodes";
   $("previous").disabled = start === 0;
   $("next").disabled = start + PAGE >= matches.length;
-  if (page.length) return $("list").firstChild.click();
-  opened = null;
-  $("transcript").replaceChildren(make("p", "muted", "No episode fits these filters."));
+  const chosen = $("list").querySelector("[aria-current]");
+  if ($("list").scrollHeight > $("list").clientHeight) chosen?.scrollIntoView({ block: "nearest" });
+  if (hadFocus) chosen?.focus();
 }
 
-// Offers the values that occur among `pool`, keeps the choice if it still occurs, and returns the episodes that fit it.
-function narrow(name, pool, order) {
-  const chosen = $(name).value;
-  const values = [...new Set(pool.map((episode) => episode[name]))];
-  if (order) values.sort(order);
-  $(name).replaceChildren(new Option("all", ""), ...values.map((value) => new Option(value, value)));
-  $(name).value = values.includes(chosen) ? chosen : "";
-  return $(name).value ? pool.filter((episode) => episode[name] === chosen) : pool;
+// Offers the task's other tries here, and one episode of it from every other source and step.
+function drawRivals() {
+  const others = episodes.filter((other) => other.task === current?.task && other !== current);
+  const rivals = [...Map.groupBy(others, placeOf).values()].flatMap((found) => {
+    const tries = found.filter((other) => other.index === current.index || other === beside);
+    return tries.length ? tries : found.slice(0, 1);
+  });
+  const options = rivals.map((rival) => [rival.id, `${placeOf(rival)} · ${nameOf(rival)} · ${rival.outcome}`]);
+  offer("beside", [["", rivals.length ? "nothing" : "no other episode of this task"], ...options], beside?.id);
 }
 
-function filter() {
-  const [outcome, text] = [$("outcome").value, $("search").value.toLowerCase()];
-  const pool = narrow("step", narrow("source", episodes), (a, b) => a.localeCompare(b, "en", { numeric: true }));
-  matches = pool.filter((episode) => (!outcome || episode.outcome === outcome) && episode.task.toLowerCase().includes(text));
-  showPage(0);
+async function draw() {
+  const [state, drawing] = [stateNow(), ++drawings];
+  const views = [...document.querySelectorAll("main > section")];
+  const view = views.find((one) => one.id === state.view) ?? views[0];
+  for (const one of views) one.hidden = one !== view;
+  for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.dataset.view === view.id ? "page" : null;
+  if (view.id !== "episodes") return;
+  drawFilters(state);
+  view.ariaBusy = "true";
+  const found = await matching(state);
+  const pair = [episodeById.get(state.open) ?? found[0], episodeById.get(state.beside)];
+  const onToggle = (number, isOpen) => remember({ open: current.id, turn: isOpen && number }, true);
+  const options = { pattern: patternOf(state.q?.trim()), opened: Number(state.turn), onToggle };
+  const articles = await Promise.all(pair.filter(Boolean).map((episode) => episodeView(episode, options)));
+  if (drawing !== drawings) return;
+  [matches, current, beside] = [found, ...pair];
+  drawList();
+  drawRivals();
+  $("transcript").replaceChildren(...articles);
+  if (!current) $("transcript").append(make("p", "muted", "No episode in this page fits these filters."));
+  $("reader").scrollTop = 0;
+  $("transcript").querySelector("[aria-expanded=true], mark")?.scrollIntoView({ block: "nearest" });
+  view.ariaBusy = null;
 }
 
-narrow("outcome", episodes, (a, b) => b.localeCompare(a));
-for (const id of ["source", "step", "outcome", "search"]) $(id).oninput = filter;
-$("previous").onclick = () => showPage(start - PAGE);
-$("next").onclick = () => showPage(start + PAGE);
-$("list").onkeydown = (event) => {
-  const next = { ArrowDown: event.target.nextSibling, ArrowUp: event.target.previousSibling }[event.key];
-  if (!next) return;
-  event.preventDefault();
-  next.focus();
-  next.click();
+function move(by) {
+  const next = matches[matches.indexOf(current) + by];
+  return next && stateNow().view === "episodes" ? openEpisode(next) : go({ view: "episodes" });
+}
+
+function moveStep(by) {
+  const steps = valuesOf(groups.filter((group) => group.source === current?.source), "step").sort(byNumber);
+  const step = steps[steps.indexOf(current?.step) + by];
+  if (step) setFilter("step", step);
+}
+
+async function read() {
+  $("episodes").classList.remove("listing");
+  if (stateNow().view !== "episodes") await go({ view: "episodes" });
+  $("reader").focus();
+}
+
+const KEYS = {
+  j: () => move(1),
+  k: () => move(-1),
+  "]": () => moveStep(1),
+  "[": () => moveStep(-1),
+  t: read,
+  "/": () => (go({ view: "episodes" }), $("search").focus()),
 };
-filter();
+const LIST_KEYS = { ArrowDown: KEYS.j, ArrowUp: KEYS.k, Enter: read };
+
+document.onkeydown = (event) => {
+  if (event.ctrlKey || event.metaKey || event.altKey) return;
+  const isTyping = event.target.matches("#search, select");
+  const keys = isTyping ? {} : $("list").contains(event.target) ? { ...KEYS, ...LIST_KEYS } : KEYS;
+  const action = event.target === $("search") && event.key === "Enter" ? read : keys[event.key];
+  if (action) event.preventDefault();
+  action?.();
+};
+
+let typing = null;
+$("search").oninput = () => {
+  clearTimeout(typing);
+  $("episodes").classList.add("listing");
+  typing = setTimeout(() => {
+    typing = null;
+    go({ q: $("search").value, open: null, beside: null, turn: null }, Boolean(stateNow().q && !stateNow().open));
+  }, TYPING_PAUSE_MS);
+};
+$("search").onfocus = loadTexts;
+for (const name of FILTERS) $(name).onchange = () => setFilter(name, $(name).value);
+$("beside").onchange = () => go({ open: current.id, beside: $("beside").value });
+$("previous").onclick = () => openEpisode(matches[pageStart() - PAGE]);
+$("next").onclick = () => openEpisode(matches[pageStart() + PAGE]);
+$("to-list").onclick = () => $("episodes").classList.add("listing");
+$("skip").onclick = read;
+for (const link of document.querySelectorAll("a[data-view]")) {
+  link.href = `#view=${link.dataset.view}`;
+  link.onclick = (event) => (event.preventDefault(), go({ view: link.dataset.view }), scrollTo(0, 0));
+}
+$("episodes").classList.toggle("listing", !stateNow().open);
+onpopstate = draw;
+draw();

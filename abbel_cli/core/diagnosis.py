@@ -84,7 +84,7 @@ def _tie_advice(success: float) -> str:
         return "nearly every episode succeeds, so use harder tasks or fewer --steps"
     if success <= 1 - _NEARLY_ALL:
         return "hardly any episode succeeds, so raise --warm-start-steps or --group-size, or use easier tasks"
-    return "a task's episodes all end alike, so raise --temperature or --group-size"
+    return "a task's episodes all end alike, so raise --temperature or --group-size, or set --refill-ties"
 
 
 def explain_end(episode: Episode) -> str | None:

@@ -128,7 +128,7 @@ def pass_at_k(results: Iterable[EpisodeResult]) -> dict[str, dict[bytes, float]]
     k takes the powers of two below the fewest tries that any task had, and that number itself.
     """
     tasks = grouped((one for one in results if one.figures), lambda one: one.task)
-    failures = {task: sum(not one.figures["success"] for one in tries) for task, tries in tasks.items()}
+    failures = {task: sum(not one.figures.get("success") for one in tries) for task, tries in tasks.items()}
     fewest = min(map(len, tasks.values()), default=0)
     return {
         f"{PASS_AT}{k}": {task: 1 - comb(failures[task], k) / comb(len(tries), k) for task, tries in tasks.items()}

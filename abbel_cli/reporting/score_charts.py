@@ -93,9 +93,10 @@ def _all_games(task_sets: Sequence[TaskSet]) -> Panel | None:
 
 def _by_attempt(task_set: TaskSet) -> Panel | None:
     most = int(max((one.figures.get("turns", 0) for point in task_set.last() for one in point.episodes), default=0))
-    series = [Series(point.label, _won_within(point, most)) for point in task_set.last() if point.figures]
-    if most < 2 or not any(one.points[most].mean for one in series):
+    winning = {one.figures["turns"] for p in task_set.last() for one in p.episodes if one.figures.get("success")}
+    if len(winning) < 2:  # It would only repeat the success rate.
         return None
+    series = [Series(point.label, _won_within(point, most)) for point in task_set.scored()]
     return Panel(task_set.title, "attempts", "success", series, share=True)
 
 

@@ -157,5 +157,5 @@ def _calls(episode: Episode) -> dict[str, Any]:
     for pair in episode.pairs:
         calls.append(record(pair.second, pair.first) | {"kind": "second belief"})
         for graded, grade, advantage in zip((calls[pair.first], calls[-1]), pair.grades, pair.advantages):
-            graded |= {"grade": "abstained" if grade is None else grade, "advantage": advantage}
+            graded |= {"grade": "abstained" if grade is None else grade, "pair_advantage": advantage}
     return {"messages": [json.loads(message) for message in messages], "calls": calls}

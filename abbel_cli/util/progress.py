@@ -10,7 +10,8 @@ class Progress:
         """Receives something that the user should read: a default that was chosen, or a failure that was survived."""
 
     def transcript(self, text: str) -> None:
-        """Receives a few lines of a recent episode."""
+        """Receives a few lines of a recent episode, which are a note unless a display sets them apart."""
+        self.note(text)
 
     def begin(self, phase: str, total: int | None = None, done: int = 0) -> None:
         """Starts a new phase, of `total` units if that is known."""

@@ -39,7 +39,7 @@ def test_curves_of_a_played_episode(report, charts, tmp_path):
     assert means(charts["belief_by_turn"], "model") == {1: 3, 2: 8}
     history = sum(len(turn.action + turn.observation) for turn in played.turns[:2])
     assert means(charts["belief_against_history"], "model", "history")[2] == history
-    assert means(charts["success_by_attempt"], "model") == {1: 0, 2: 0, 3: 1}
+    assert "success_by_attempt" not in charts
 
 
 def test_success_by_attempt_ends_at_the_success_rate(report, charts, tmp_path):

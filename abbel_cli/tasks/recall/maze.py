@@ -42,8 +42,9 @@ class Maze(RecallEnvironment):
 
 class MazeGame(Game):
     instructions = (
-        f"You are in a house, and start in the {HOME}. Each turn, name a room that a door leads to. Entering a room "
-        f"picks up the thing that you are to fetch, if it is there. Bring it to the {HOME}, and you are sent for the next."
+        f"You are in a house, and start in the {HOME}. Each turn, name a room that a door leads to. "
+        "Entering a room picks up the thing that you are to fetch, if it is there. "
+        f"Bring it to the {HOME}, and you are sent for the next."
     )
     action_format = "Put the room inside <action></action>."
     invalid_spends_turn = True

@@ -1,4 +1,4 @@
-"""How long a report takes to build, and its page to open in headless Chromium, for two sizes of evaluation.
+"""How long a report takes to build, and its page to open and search in headless Chromium, for two sizes of evaluation.
 
 The episodes are synthetic, and as long as the paper's lock test. The last line printed is JSON.
 """
@@ -11,16 +11,19 @@ import string
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import typer
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import Page, sync_playwright
 
 from abbel_cli.core.records import Call, Episode, Turn
 from abbel_cli.evaluation.store import EvalStore, RowId
+from abbel_cli.runs.fingerprint import Fingerprint
 
 STEPS = range(0, 160, 20)
 HORIZON = 16
@@ -51,7 +54,8 @@ def write_evaluation(folder: Path, episodes: int) -> None:
     with EvalStore.open(folder) as store:
         for place, step in enumerate(STEPS):
             cell = RowId("synthetic", "synthetic", "abbel", step, "run")
-            store.begin(cell, {"seed": 0, "weights": str(step)}, [], {})
+            fingerprint = asdict(Fingerprint(models={"model": str(step)}))
+            store.begin(cell, {"settings": {"seed": 0}, "fingerprint": fingerprint, "baselines": {}})
             for index in range(len(range(place, episodes, len(STEPS)))):
                 cell.label(played := episode(index, rng, words))
                 store.add(played)
@@ -67,25 +71,36 @@ def build(folder: Path) -> dict[str, float]:
     return {"build_s": time.perf_counter() - start, "peak_memory_mb": usage.ru_maxrss / 1e3}
 
 
+def timed(page: Page, action: Callable[[], object], done: str) -> float:
+    """From an action until the page has drawn something that matches the selector `done`."""
+    start = time.perf_counter()
+    action()
+    page.wait_for_function("done => document.querySelector(done)", arg=done)
+    return time.perf_counter() - start
+
+
+def use_page(page: Page, page_file: Path) -> dict[str, float]:
+    """The first search includes unpacking all the text. The second finds nothing, so it reads every episode whole."""
+    seconds = {"open_s": timed(page, lambda: page.goto(f"{page_file.as_uri()}#view=episodes"), ".turn")}
+    listed = int(page.inner_text("#count").rpartition(" ")[2].replace(",", ""))
+    word = page.locator('[data-name="observation"] .text').first.inner_text().split()[0]
+    return seconds | {
+        "calls_s": timed(page, page.locator(".turn-head").first.click, ".call"),
+        "first_search_s": timed(page, lambda: page.fill("#search", word), "mark"),
+        "next_search_s": timed(page, lambda: page.fill("#search", "nowhere at all"), "#list:empty"),
+        "episodes_in_page": listed,
+    }
+
+
 def open_page(page_file: Path) -> dict[str, float]:
-    """From navigation until the page has loaded and shows its first transcript; then the last episode, on a click."""
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         sys.exit("Chromium is not on PATH; install it.")
-    seconds = []
+    trials = []
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
         for _ in range(OPENINGS):
-            page = browser.new_context(offline=True).new_page()
-            start = time.perf_counter()
-            page.goto(page_file.as_uri())
-            page.wait_for_selector("#transcript tbody tr", state="attached")
-            seconds.append(time.perf_counter() - start)
-            listed = int(page.inner_text("#count").rpartition(" ")[2].replace(",", ""))
-            start = time.perf_counter()
-            page.select_option("#step", str(STEPS[-1]))
-            page.wait_for_selector(f"#transcript h3:has-text('step {STEPS[-1]}')", state="attached")
-            filter_s = time.perf_counter() - start
-            page.context.close()
-    return {"open_s": median(seconds), "filter_s": filter_s, "episodes_in_page": listed}
+            with browser.new_context(offline=True, bypass_csp=True) as context:  # The waiting runs a script.
+                trials.append(use_page(context.new_page(), page_file))
+    return {name: median(trial[name] for trial in trials) for name in trials[0]}
 
 
 def measure(episodes: int) -> dict[str, float]:

@@ -37,7 +37,7 @@ def diagnose(rows: Iterable[Row]) -> dict[str, str]:
     for name, (threshold, advice) in _SYMPTOMS.items():
         worst = max(rows, key=lambda row: row.get(name) or 0, default={})
         if (share := worst.get(name) or 0) >= threshold:
-            where = f"For {_row_name(worst, rows)}, " if len(rows) > 1 else ""
+            where = f"For {_row_name(worst, rows)}: " if len(rows) > 1 else ""
             found[name] = f"{where}{percent(share, 0)} {advice}."
     if found.keys() & {"cut_off_replies", "parse_failures", "invalid_actions"}:
         found.pop("end_out_of_calls", None)  # It follows from those, and more calls would not cure it.
@@ -49,7 +49,8 @@ def _row_name(row: Row, rows: Sequence[Row]) -> str:
     names = list(row)[: list(row).index("episodes")] if "episodes" in row else []
     implied = ("seeds", *(("model", "mode") if "setting" in row else ("model",) if row.get("run") else ()))
     differing = [name for name in names if name not in implied and any(one.get(name) != row[name] for one in rows)]
-    return ", ".join(f"{name} {row[name]}" for name in differing if row[name] is not None) or "one row"
+    parts = [row[name] if name == "setting" else f"{name}={row[name]}" for name in differing if row[name] is not None]
+    return ", ".join(parts) or "one row"
 
 
 def diagnose_training(lines: Sequence[Row]) -> dict[str, str]:

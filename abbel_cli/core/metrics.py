@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import comb, fsum, sqrt
 from statistics import fmean, stdev
@@ -14,7 +14,7 @@ from abbel_cli.util.sequences import grouped
 
 Figures = dict[str, float]
 LEFT_TO_THE_FILES = (
-    *("turns", "peak_working_tokens", "prompt_tokens", "reply_tokens", "peak_belief_tokens"),
+    *("turns", "mean_turns", "peak_working_tokens", "prompt_tokens", "reply_tokens", "peak_belief_tokens"),
     *("cut_off_replies", "parse_failures", "invalid_actions"),
 )
 """Figures that tables for people leave out."""
@@ -150,17 +150,29 @@ def endings(results: Sequence[EpisodeResult]) -> dict[str, Any]:
     return {**shares, **({"dropped_parameters": " ".join(dropped)} if dropped else {})}
 
 
+def figure_names(results: Iterable[EpisodeResult]) -> list[str]:
+    """Returns the figures of a row in their order: the scores, the costs, and the rest by name."""
+    found = {name for one in results for name in one.figures}
+    costs = [name for name in COSTS if name in found]
+    return list(dict.fromkeys(["reward", "success", "peak_tokens", *costs, *sorted(found)]))
+
+
 def summarize(results: Iterable[EpisodeResult]) -> dict[str, Any]:
     """Returns a row's means and standard errors. Only an outage leaves an episode out."""
     row = settled(list(results))
     summary: dict[str, Any] = dict(counts(row))
-    for name in dict.fromkeys(["reward", "success", "peak_tokens", *sorted({n for one in row for n in one.figures})]):
+    for name in figure_names(row):
         having = [one for one in row if name in one.figures]
         values, tasks = [one.figures[name] for one in having], [one.task for one in having]
         summary[name], summary[f"{name}_sem"] = mean_and_sem(values, tasks) if values else (None, None)
     for name, chances in pass_at_k(row).items():
         summary[name], summary[f"{name}_sem"] = mean_and_sem(list(chances.values()))
     return summary | endings(row)
+
+
+def apart_from(varied: Collection[str], figures: Mapping[str, Any]) -> dict[str, Any]:
+    """Prefixes `mean_` to each figure that has a varied setting's name, such as `turns`, so that a row holds both."""
+    return {f"mean_{name}" if name.removesuffix("_sem") in varied else name: value for name, value in figures.items()}
 
 
 def means(episodes: Iterable[Episode]) -> dict[str, Any]:

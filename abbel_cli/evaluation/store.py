@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from abbel_cli.core.episode_files import episode_line, read_episodes
-from abbel_cli.core.metrics import EpisodeResult, summarize
+from abbel_cli.core.metrics import EpisodeResult, apart_from, summarize
 from abbel_cli.core.records import Episode
 from abbel_cli.core.settings import EXECUTION
 from abbel_cli.engines.costs import ReplyCache
@@ -186,7 +186,7 @@ class EvalStore:
         return {
             **about,
             **row_id.variant,
-            **summarize(figures),
+            **apart_from({name for other in self._row_ids.values() for name in other.variant}, summarize(figures)),
             **self._manifest.get(row_id.key, {}).get("baselines", {}),
         }
 

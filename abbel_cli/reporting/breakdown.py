@@ -1,6 +1,7 @@
 """Results by task, or by a column of the tasks' data."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from abbel_cli.core.metrics import as_text, task_text
@@ -42,7 +43,7 @@ def _split(point: Point, values: Mapping[bytes, str]) -> Iterator[tuple[str, Poi
     parts: dict[str, Point] = {}
     for weights, replicate in point.replicates.items():
         for key, episode in replicate.episodes.items():
-            part = parts.setdefault(values[episode.result.task], Point(point.label, point.first))
+            part = parts.setdefault(values[episode.result.task], replace(point, replicates={}))
             part.replicates.setdefault(weights, Replicate(replicate.seed)).episodes[key] = episode
     yield from sorted(parts.items())
 

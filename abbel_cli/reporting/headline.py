@@ -31,14 +31,14 @@ def _contenders(task_set: TaskSet) -> list[Point]:
 
 
 def _verdict(points: Sequence[Point]) -> str:
-    success, reward = (len({point.figures[name].mean for point in points}) for name in ("success", "reward"))
     nobody_won = not any(point.figures["success"].mean for point in points)
-    score = "reward" if nobody_won and reward > success else "success"
+    score = "reward" if nobody_won and len({point.figures["reward"].mean for point in points}) > 1 else "success"
     best, *others = sorted(points, key=lambda point: -point.figures[score].mean)
     steps_differ = len({point.step for point in points} - {None}) > 1
 
     def name(point: Point) -> str:
-        return f"{point.label} at step {point.step}" if steps_differ and point.step is not None else point.label
+        label = f'"{point.label}"' if "," in point.label else point.label
+        return f"{label} at step {point.step}" if steps_differ and point.step is not None else label
 
     def value(point: Point) -> str:
         return figure_text(score, point.figures[score].mean)

@@ -28,8 +28,11 @@ from abbel_cli.util.progress import Progress
 BREAKDOWN_FILE = "breakdown.csv"
 _FORMATS = ("png", "pdf")
 _DRAWN_EVEN_IF_FLAT = ("success_by_horizon", "success_by_cost")
-_LEADING = (*_DRAWN_EVEN_IF_FLAT, "success_by_step", "success", "reward_by_step", "training", "context_by_turn")
-"""The page opens with the first two of these that are drawn."""
+_LEADING = (
+    ("success_by_horizon", "success_by_step", "success", "reward_by_step", "training"),
+    ("success_by_cost", "context_by_turn"),
+)
+"""The page opens with a figure of scores and one of costs: the first of each kind that is drawn."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,8 @@ def write_report(
             "problems": report.problems,
         }
         figures = {name: (chart, _files(out, name)[0]) for name, chart in named.items()}
-        leading = [figures.pop(name) for name in [name for name in _LEADING if name in named][:2]]
+        firsts = [next((name for name in kind if name in named), None) for kind in _LEADING]
+        leading = [figures.pop(name) for name in firsts if name]
         pieces = render_page(leading, list(figures.values()), groups, content)
         with atomic_write(report.page) as draft, draft.open("w", encoding="utf-8", errors="replace") as page:
             page.writelines(pieces)

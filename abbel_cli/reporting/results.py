@@ -2,13 +2,13 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import combinations
 from typing import Any
 
-from abbel_cli.core.metrics import COSTS, counts, endings, pass_at_k
+from abbel_cli.core.metrics import COSTS, apart_from, counts, endings, figure_names, pass_at_k
 from abbel_cli.reporting.naming import evaluation_identity, labels
 from abbel_cli.reporting.pooling import Estimate, Scores, Seeded, paired, pooled_estimate
 from abbel_cli.reporting.sources import EpisodeStats, Evaluation, TaskKey
@@ -36,6 +36,8 @@ class Point:
 
     label: str
     first: Evaluation
+    varied: Collection[str] = ()
+    """The names in any variant of its environment."""
     replicates: dict[Any, Replicate] = field(default_factory=dict)
 
     def add(self, row: Evaluation) -> None:
@@ -74,10 +76,9 @@ class Point:
 
     @cached_property
     def figures(self) -> dict[str, Estimate]:
-        names = sorted({name for one in self.episodes for name in one.figures})
         return {
             name: estimate
-            for name in dict.fromkeys(["reward", "success", "peak_tokens", *names])
+            for name in figure_names(one.result for one in self.episodes)
             if (estimate := pooled_estimate(scores for _, scores in self.scores(name)))
         }
 
@@ -96,7 +97,7 @@ class Point:
         row = {"setting": self.label, "env": row_id.env, "model": row_id.model, "mode": row_id.mode, **row_id.variant}
         row |= {"step": row_id.step, "seeds": len(self.replicates), **counts(results)}
         for name, estimate in (self.figures | self._pass_at_k()).items():
-            row |= {name: estimate.mean, f"{name}_sem": estimate.sem}
+            row |= apart_from(self.varied, {name: estimate.mean, f"{name}_sem": estimate.sem})
         return row | endings(results) | self.first.baselines
 
 
@@ -150,7 +151,8 @@ class TaskSet:
         row |= {"against": theirs.label, "against_step": theirs.step, "tasks": 0}
         for name in dict.fromkeys(["reward", "success", *sorted(self.env_metrics), *COSTS]):
             if difference := paired(ours.scores(name), theirs.scores(name)):
-                row |= {name: difference.mean, f"{name}_sem": difference.sem, "tasks": row["tasks"] or difference.tasks}
+                row |= apart_from(ours.varied, {name: difference.mean, f"{name}_sem": difference.sem})
+                row["tasks"] = row["tasks"] or difference.tasks
         return row
 
 
@@ -160,11 +162,11 @@ def task_sets_of(evaluations: Sequence[Evaluation]) -> list[TaskSet]:
     task_sets: dict[tuple[str, str], TaskSet] = {}
     for env, rows in grouped(evaluations, lambda row: row.row_id.env).items():
         identities = [evaluation_identity(row, with_mode) for row in rows]
-        named = labels(identities)
+        named, varied = labels(identities), {name for row in rows for name in row.row_id.variant}
         for row, identity in zip(rows, identities):
             variant, label = row.variant, named[identity.key]
             task_set = task_sets.setdefault((env, json.dumps(variant, sort_keys=True)), TaskSet(env, variant))
             task_set.evaluations.append((label, row))
             task_set.env_metrics |= row.env_metrics
-            task_set.settings.setdefault(label, {}).setdefault(row.row_id.step, Point(label, row)).add(row)
+            task_set.settings.setdefault(label, {}).setdefault(row.row_id.step, Point(label, row, varied)).add(row)
     return list(task_sets.values())

@@ -137,7 +137,9 @@ def _trade_off(family: TaskFamily, cost: str, axis: str) -> Panel | None:
             (p.figures[cost], p.figures["reward"], _mark(p, varied, p is points[0], p is points[-1])) for p in points
         ]
         scatters += [ScatterSeries(label, marks)] if marks else []
-    several = len(scatters) > 1 or (varied and scatters)  # One setting's steps show no trade-off.
+    # One run's steps show no trade-off, nor does the untrained model that lies among its evaluations.
+    rows = [paths[scatter.label][0].first for scatter in scatters]
+    several = sum(bool(row.row_id.run) or not row.in_run for row in rows) > (0 if varied else 1)
     return Panel(family.title, axis, "reward", scatters=scatters, may_be_log=True) if several else None
 
 

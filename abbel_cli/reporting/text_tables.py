@@ -44,13 +44,20 @@ def text_tables(rows: Sequence[Mapping[str, Any]], differences: bool = False) ->
 
 
 def _names(rows: Sequence[Mapping[str, Any]]) -> list[str]:
-    return list(dict.fromkeys(name for row in rows for name in row))
+    """Returns all the rows' columns. One that only later rows have follows the column that it follows there."""
+    names: list[str] = []
+    for own in dict.fromkeys(tuple(row) for row in rows):
+        for previous, name in zip((None, *own), own):
+            if name not in names:
+                names.insert(0 if previous is None else names.index(previous) + 1, name)
+    return names
 
 
 def _text_table(rows: Sequence[Mapping[str, Any]], differences: bool) -> TextTable:
     rows = [{**row, "ended": ended(row) or None} for row in rows]
     every = [name for name in _names(rows) if name.removeprefix("end_") not in get_args(End)]
-    names = [name for name in every if not name.endswith("_sem") and name not in LEFT_TO_THE_FILES]
+    hidden = [name for name in LEFT_TO_THE_FILES if f"{name}_sem" in every]  # Without an error, it is a variant's.
+    names = [name for name in every if not name.endswith("_sem") and name not in hidden]
     passes = [name for name in names if name.startswith(PASS_AT)]
     largest = [name for name in passes if all(name in row for row in rows)][-1:] or passes[-1:]
     names = [name for name in names if name not in passes or name in largest]

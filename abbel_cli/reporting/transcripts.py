@@ -11,7 +11,7 @@ from pydantic_core import to_json
 
 from abbel_cli.core.diagnosis import explain_end
 from abbel_cli.core.metrics import as_text, task_text
-from abbel_cli.core.records import Call, Episode, task_hash
+from abbel_cli.core.records import Call, Episode, Message, task_hash
 from abbel_cli.util.secrets import mask
 from abbel_cli.util.sequences import common_prefix
 
@@ -140,14 +140,14 @@ def _turn_of(call: Call) -> int:
 
 
 def _calls(episode: Episode) -> dict[str, Any]:
-    """Returns the calls, with each distinct message once. A prompt names the call whose start it shares."""
-    messages: dict[bytes, int] = {}
+    """Returns the calls, with each message that they share once. A prompt names the call whose start it shares."""
+    messages: dict[int, tuple[int, Message]] = {}
     calls: list[dict[str, Any]] = []
     latest: dict[str, int] = {}
 
     def record(call: Call, earlier: int | None) -> dict[str, Any]:
         shared = 0 if earlier is None else common_prefix(episode.calls[earlier].messages, call.messages)
-        new = [messages.setdefault(_json(message), len(messages)) for message in call.messages[shared:]]
+        new = [messages.setdefault(id(message), (len(messages), message))[0] for message in call.messages[shared:]]
         fields = call.model_dump(exclude={"messages", "answer"}, exclude_defaults=True)
         return fields | {"turn": _turn_of(call), "prompt": [earlier, shared, new]}
 
@@ -158,4 +158,4 @@ def _calls(episode: Episode) -> dict[str, Any]:
         calls.append(record(pair.second, pair.first) | {"kind": "second belief"})
         for graded, grade, advantage in zip((calls[pair.first], calls[-1]), pair.grades, pair.advantages):
             graded |= {"grade": "abstained" if grade is None else grade, "pair_advantage": advantage}
-    return {"messages": [json.loads(message) for message in messages], "calls": calls}
+    return {"messages": [message for _, message in messages.values()], "calls": calls}

@@ -42,8 +42,9 @@ def policy(use_tool, answer):
             return "I am not sure what to do."
         if roll < 0.2:
             return completion("<think>Let me think about this for a long, long", "length")
-        if "updated belief" in last:
-            return f"<think>Keep the gist.</think><belief>Noted: {' '.join(last.split()[30:70])}</belief>"
+        if "updated belief" in last or "belief again" in last:
+            gist = " ".join(re.sub("<[^>]*>", " ", prompt).split()[-110:-70])
+            return f"<think>Keep the gist.</think><belief>Noted: {gist}</belief>"
         informed = "Noted: " in prompt or len(body["messages"]) > 3
         return f"<think>I know enough.</think>{answer(prompt)}" if informed else use_tool(prompt)
 

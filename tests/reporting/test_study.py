@@ -52,6 +52,16 @@ def test_a_study_leads_with_horizon_costs_and_one_sentence(abbel, report, charts
     assert json.loads((tmp_path / "report" / "report.json").read_text())["headline"] == result["headline"]
 
 
+def test_a_varied_setting_and_the_figure_of_that_name_are_both_kept(abbel, report, tmp_path):
+    write_eval(tmp_path / "eval", scored(1, 0))
+    for turns in (6, 60):
+        write_eval(tmp_path / "eval", scored(1, 0), variant={"turns": turns})
+    for rows in (json.loads((tmp_path / "eval" / "summary.json").read_text()), report(tmp_path / "eval")["rows"]):
+        assert [(row.get("turns"), row["mean_turns"]) for row in rows] == [(None, 2), (6, 2), (60, 2)]
+    lines = [line.split()[:2] for line in abbel("report", "eval").out.splitlines()]
+    assert ["setting", "turns"] in lines and ["model", "60"] in lines
+
+
 def test_a_short_span_of_horizons_is_linear(report, charts, tmp_path):
     report(*study(tmp_path, (6, 59)))
     assert not charts["success_by_horizon"].panels[0].is_log

@@ -44,7 +44,7 @@ def test_health_luck_and_mastery_raise_no_alarm():
 
 def test_among_several_rows_the_worst_is_named():
     rows = [{"env": "toy", "step": step, "episodes": 9, "end_overflow": share} for step, share in ((0, 0.3), (5, 0.6))]
-    assert diagnose(rows)["end_overflow"].startswith("For step 5, 60% of episodes")
+    assert diagnose(rows)["end_overflow"].startswith("For step=5: 60% of episodes")
 
 
 def test_piped_output_has_the_share_the_cause_and_an_example(capsys, monkeypatch):

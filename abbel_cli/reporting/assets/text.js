@@ -1,6 +1,7 @@
 "use strict";
 // Shows text. Whatever a model or a user wrote only ever becomes text nodes.
 
+const SHORT_CHARACTERS = 160;
 const LONG_CHARACTERS = 600;
 const LONG_LINES = 10;
 const MOST_DIFF_CELLS = 4e6;
@@ -67,6 +68,7 @@ function field(name, text, { pattern, before, notes = [] } = {}) {
   const body = make("div", "text", found || before == null ? marked(text, pattern) : changes(before, text));
   const element = make("div", "field", make("div", "label", make("span", "", name), ...notes), body);
   element.dataset.name = name;
+  element.classList.toggle("broad", text.length > SHORT_CHARACTERS);
   if (text.length > LONG_CHARACTERS || text.split("\n").length > LONG_LINES) {
     const clip = (clipped) => {
       body.classList.toggle("clipped", clipped);

@@ -9,6 +9,7 @@ from .core.components import TokenBatch as TokenBatch
 from .core.components import tokenwise as tokenwise
 from .core.engine import Engine as Engine
 from .core.engine import Sampling as Sampling
+from .core.messages import ToolCall as ToolCall
 from .core.records import Action as Action
 from .core.records import Call as Call
 from .core.records import Episode as Episode
@@ -43,6 +44,7 @@ from .tasks.tools.rewards import Reward as Reward
 from .tasks.tools.rewards import exact_match_reward as exact_match_reward
 from .tasks.tools.rewards import f1_reward as f1_reward
 from .tasks.tools.rewards import format_reward as format_reward
+from .tasks.tools.tool import EpisodeState as EpisodeState
 from .util.concurrency import in_thread as in_thread
 from .util.errors import AbbelError as AbbelError
 from .util.errors import PromptTooLong as PromptTooLong

@@ -156,5 +156,4 @@ class Summary(Window):
         return [*super().contents(kind)[:-1], self.belief or ""]
 
     def _request_tokens(self, exchanges: list[Exchange]) -> int:
-        belief = self.belief or self.text(self.prompts.no_belief)
-        return self.measure(self.conversation(self.prompts.belief, belief=belief, recent=self.exchanges(exchanges)))
+        return self.measure(self.belief_request(exchanges))

@@ -11,10 +11,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import SupportsFloat, TypeVar
 
-from abbel_cli.agent.memory import Exchange, Memory, TaskPrompt, draft_belief, read_belief, read_reply, slip
+from abbel_cli.agent.memory import (
+    Exchange,
+    Memory,
+    TaskPrompt,
+    draft_belief,
+    read_belief,
+    read_reply,
+    slip,
+    update_belief,
+)
 from abbel_cli.agent.players import Player
 from abbel_cli.agent.prefix_cache import PrefixCounter
 from abbel_cli.core.engine import TokenCounter
+from abbel_cli.core.messages import with_fields
 from abbel_cli.core.records import Action, Call, End, Episode, Kind, Message, Turn
 from abbel_cli.core.settings import PlaySettings
 from abbel_cli.envs.base import Environment, Game, Observation, Posterior, Score, Split
@@ -57,17 +67,27 @@ class Observer:
         """Always called last."""
 
 
-def new_memory(game: Game, settings: PlaySettings) -> Memory:
-    return settings.memory(TaskPrompt(mask(game.instructions), mask(game.task), mask(game.action_format)), settings)
+def task_prompt(game: Game, settings: PlaySettings, counter: TokenCounter) -> TaskPrompt:
+    """Settles the format of an opened game's tools, and returns what its calls repeat."""
+    tools = [] if settings.tool_format == "tags" else list(game.tool_schemas)
+    if tools and not counter.takes_tools:
+        if settings.tool_format == "native":
+            raise UserError("This model has no format for tool calls that abbel can read; pass --tool-format tags.")
+        tools = []
+    if tools:
+        game.use_native_tools()
+    elif len(game.action_tags) > 1 and not settings.prompts.tags:
+        raise UserError("This environment tells its actions apart by their tags; set prompts.tags to true.")
+    return TaskPrompt(mask(game.instructions), mask(game.task), mask(game.action_format), tools, native=bool(tools))
 
 
 def check_budget(game: Game, settings: PlaySettings, counter: TokenCounter) -> None:
     """Refuses a budget that cannot hold the task and the shortest turn."""
-    memory = new_memory(game, settings)
+    memory = settings.memory(task_prompt(game, settings, counter), settings)
     memory.action_messages(game.hint())
     memory.record(_NO_CALL, Exchange("?", "?"))
     memory.measure = lambda messages: 0
-    if (needed := counter.count_messages(memory.action_messages(game.hint()), None)) > settings.prompt_limit:
+    if (needed := counter.count_messages(memory.action_prompt(game.hint()), None)) > settings.prompt_limit:
         raise UserError(
             f"In mode {settings.mode_name}, the task and one turn need at least {needed} tokens, and the budget is "
             f"{settings.prompt_limit}; raise --max-prompt-tokens."
@@ -130,10 +150,8 @@ class EpisodeRunner:
     async def _turns(self) -> End:
         game = self.game
         await game.open()
-        if len(game.action_tags) > 1 and not self.settings.prompts.tags:
-            raise UserError("This environment tells its actions apart by their tags; set prompts.tags to true.")
         self.episode.max_turns = game.max_turns
-        self.memory = new_memory(game, self.settings)
+        self.memory = self.settings.memory(task_prompt(game, self.settings, self.player.counter), self.settings)
         self.memory.measure = self._measure
         self.limits = self.settings.call_limits(game.max_turns, training=self.split == "train")
         try:
@@ -142,11 +160,7 @@ class EpisodeRunner:
                 if game.turns_used >= game.max_turns:
                     return "out_of_turns"
                 passive, self.memory.next_hint = seen.passive, mask(game.hint()) if self.memory.fits_budget else ""
-                while self.memory.belief_due and self.memory.recent:
-                    waiting = len(self.memory.recent)
-                    await self._believe()
-                    if len(self.memory.recent) >= waiting:
-                        break
+                await update_belief(self.memory, self._believe)
                 if carried := self.memory.carried():
                     self._note_belief(carried)
         except _Over as over:
@@ -156,7 +170,7 @@ class EpisodeRunner:
         return "finished"
 
     async def _act(self) -> Observation:
-        call = await self._call("action", self.memory.action_messages(mask(self.game.hint())))
+        call = await self._call("action", self.memory.action_prompt(mask(self.game.hint())))
         action = read_reply(call, self.settings, self.game.grammar)
         if action:
             seen = await _returned(Observation, "step", self.game.step(action))
@@ -171,7 +185,7 @@ class EpisodeRunner:
         """Takes the next observation without an action. A mode whose action calls hold its memory still makes one."""
         call = None
         if self.memory.writes_inline and self.memory.recent:
-            call = await self._call("action", self.memory.action_messages(""))
+            call = await self._call("action", self.memory.action_prompt(""))
         seen = await _returned(Observation, "proceed", self.game.proceed())
         self._record(call, None, seen, asked=False)
         return seen
@@ -181,7 +195,10 @@ class EpisodeRunner:
             raise BrokenRule("wrong type", f"`step` observed {seen.text!r:.80}; an observation is text.")
         game, calls = self.game, self.episode.calls
         nearby = calls[-1] if calls else _NO_CALL
-        observation = self.player.counter.clip(mask(seen.text), self.settings.max_observation_tokens, nearby)
+        limit = self.settings.max_observation_tokens
+        shown, *results = (self.player.counter.clip(mask(text), limit, nearby) for text in (seen.text, *seen.results))
+        exchange = Exchange.of(action, shown, results, len(game.action_tags) > 1) if asked else Exchange(None, shown)
+        observation = exchange.observation
         game.shown(observation)
         self.posterior = game.posterior()
         tag, text = (action.tag, action.text) if action else (None, None)
@@ -189,14 +206,15 @@ class EpisodeRunner:
         turn = Turn(action=text, tag=tag, observation=observation, valid=seen.valid, reward=seen.reward, truth=truth)
         self.episode.turns.append(turn)
         game.turns_used += seen.valid or game.invalid_spends_turn
-        shown = "(none)" if asked and text is None else text
-        self.memory.record(call, Exchange(shown, observation, tag if len(game.action_tags) > 1 else None))
+        self.memory.record(call, exchange)
         self.observer.on_turn(turn)
 
     def _measure(self, messages: list[Message]) -> int:
+        messages = with_fields(messages, chat_template_kwargs=self.settings.chat_template_kwargs)
         return self.player.counter.count_messages(messages, next(reversed(self.episode.calls), None))
 
-    async def _believe(self) -> None:
+    async def _believe(self, memory: Memory) -> None:
+        self.memory = memory
         attempts = 1 if self.settings.on_slip == "end" else None
         draft = await draft_belief(self.memory, partial(self._call, "belief"), self.player.counter, attempts)
         if draft is None:
@@ -209,7 +227,7 @@ class EpisodeRunner:
             self.episode.turns[-1].belief_correct = self.posterior.matches(read)
 
     def read_belief(self, call: Call) -> str | None:
-        return read_belief(call, self.settings, self.player.counter)
+        return read_belief(call, self.memory, self.player.counter)
 
     def _written(self, belief: str) -> WrittenBelief:
         memory, episode = self.memory, self.episode
@@ -249,6 +267,7 @@ class EpisodeRunner:
 
     async def ask(self, kind: Kind, messages: list[Message], turn: int, *stream: int | str) -> Call:
         """Makes one call to the player, on the random stream that `stream` names within this episode."""
+        messages = with_fields(messages, chat_template_kwargs=self.settings.chat_template_kwargs)
         reply = await self.player.reply(kind, messages, derive_seed(self.seed, *stream), self.game)
         return Call(**vars(reply), kind=kind, turn=turn, messages=messages)
 

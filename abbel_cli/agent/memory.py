@@ -1,12 +1,16 @@
 """The base of every memory mode, and the writing of its beliefs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from itertools import count
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from abbel_cli.core.engine import TokenCounter
+from abbel_cli.core.messages import ToolCall, ToolSchema, with_fields
+from abbel_cli.core.messages import assistant as assistant
+from abbel_cli.core.messages import user as user
 from abbel_cli.core.prompts import BELIEF_TAG, Grammar, Prompts, render
 from abbel_cli.core.records import Action, Call, Kind, Message, Reply
 from abbel_cli.core.schema import Settings as BaseSettings
@@ -20,6 +24,10 @@ class TaskPrompt:
     instructions: str
     task: str
     action_format: str
+    tools: Sequence[ToolSchema] = ()
+    """Those that the model is given in its own format."""
+    native: bool = False
+    """Whether it acts in its own format, so that prompts ask for no tags."""
 
 
 @dataclass(frozen=True)
@@ -31,21 +39,25 @@ class Exchange:
     observation: str
     tag: str | None = None
     """The kind of action, in a game that has several."""
+    calls: tuple[ToolCall, ...] = ()
+    results: tuple[str, ...] = ()
+    """One for each native tool call. `observation` holds them all, and then the `remark`."""
+    remark: str = ""
+
+    @classmethod
+    def of(cls, action: Action | None, text: str, results: Sequence[str] = (), tagged: bool = False) -> "Exchange":
+        """Returns the exchange of a reply, which may have held no action. `text` follows the results of any calls."""
+        if action and action.calls:
+            seen = "\n".join([*results, text] if text else results)
+            return cls(action.text, seen, None, action.calls, tuple(results), text)
+        return cls(action.text, text, action.tag if tagged else None) if action else cls("(none)", text)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
 
     @property
     def tagged_action(self) -> str:
         return f"<{self.tag}>{self.action}</{self.tag}>" if self.tag else self.action or ""
-
-
-_EMPTY = "(empty)"  # Many servers and chat templates refuse a message without text.
-
-
-def user(text: str) -> Message:
-    return {"role": "user", "content": text if text.strip() else _EMPTY}
-
-
-def assistant(text: str) -> Message:
-    return {"role": "assistant", "content": text if text.strip() else _EMPTY}
 
 
 class Memory(ABC):
@@ -71,7 +83,7 @@ class Memory(ABC):
 
     def __init__(self, task_prompt: TaskPrompt, settings: Any) -> None:
         self.task_prompt, self.settings = task_prompt, settings
-        self.prompts: Prompts = settings.prompts
+        self.prompts: Prompts = settings.prompts.for_native_tools() if task_prompt.native else settings.prompts
         self.measure: Callable[[list[Message]], int] = lambda messages: TokenCounter().count_messages(messages, None)
         """Returns a prompt's tokens. The loop replaces this estimate with the model's own count."""
         self.next_hint = ""
@@ -79,6 +91,11 @@ class Memory(ABC):
         self.belief: str | None = None
         self.recent: list[Exchange] = []
         """The actions and observations that the belief does not cover yet."""
+
+    def fork(self) -> Self:
+        """Returns a copy that can go on without changing this one."""
+        shared = (self.task_prompt, self.settings, self.prompts, self.measure)
+        return deepcopy(self, {id(one): one for one in shared})
 
     @abstractmethod
     def action_messages(self, hint: str) -> list[Message]: ...
@@ -96,8 +113,12 @@ class Memory(ABC):
         return self.settings.writes_beliefs and len(self.recent) >= self.settings.belief_every
 
     def belief_messages(self) -> list[Message]:
+        return self.belief_request(self.to_fold)
+
+    def belief_request(self, exchanges: list[Exchange]) -> list[Message]:
+        """Returns a fresh conversation that asks for a belief. It offers no tools."""
         belief = self.belief or self.text(self.prompts.no_belief)
-        return self.conversation(self.prompts.belief, belief=belief, recent=self.exchanges(self.to_fold))
+        return self._opening(self.prompts.belief, belief=belief, recent=self.exchanges(exchanges))
 
     @property
     def to_fold(self) -> list[Exchange]:
@@ -124,7 +145,14 @@ class Memory(ABC):
     def text(self, template: str, **values: str) -> str:
         return render(template, **vars(self.task_prompt), memory_tag=self.prompts.memory_tag, **values)
 
+    def action_prompt(self, hint: str) -> list[Message]:
+        """Returns `action_messages` with the tools, however the mode built them."""
+        return with_fields(self.action_messages(hint), tools=self.task_prompt.tools)
+
     def conversation(self, template: str, **values: str) -> list[Message]:
+        return with_fields(self._opening(template, **values), tools=self.task_prompt.tools)
+
+    def _opening(self, template: str, **values: str) -> list[Message]:
         system = self.text(self.prompts.system)
         return [*([{"role": "system", "content": system}] if system else []), user(self.text(template, **values))]
 
@@ -143,15 +171,24 @@ async def draft_belief(
     messages = first_try = memory.belief_messages()
     for attempt in count() if attempts is None else range(attempts):
         call = await ask(messages)
-        if belief := read_belief(call, memory.settings, counter):
+        if belief := read_belief(call, memory, counter):
             return ParsedBelief(belief, call, attempt == 0)
         messages = [*first_try, assistant(call.reply), user(memory.text(memory.prompts.retry, reason=slip(call)))]
     return None
 
 
-def read_belief(call: Call, settings: PlaySettings, counter: TokenCounter) -> str | None:
-    found = read_reply(call, settings, Grammar((BELIEF_TAG,)))
-    return counter.clip(found.text, settings.max_belief_tokens, call) if found else None
+async def update_belief(memory: Memory, believe: Callable[[Memory], Awaitable[None]]) -> None:
+    """Has `believe` write beliefs for as long as one is due, and each takes in more of the recent turns."""
+    while memory.belief_due and (waiting := len(memory.recent)):
+        await believe(memory)
+        if len(memory.recent) >= waiting:
+            return
+
+
+def read_belief(call: Call, memory: Memory, counter: TokenCounter) -> str | None:
+    grammar = Grammar((BELIEF_TAG,), plain=BELIEF_TAG if memory.task_prompt.native else None)
+    found = read_reply(call, memory.settings, grammar)
+    return counter.clip(found.text, memory.settings.max_belief_tokens, call) if found else None
 
 
 def read_reply(call: Call, settings: PlaySettings, grammar: Grammar) -> Action | None:

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
-from abbel_cli.agent.memory import Exchange, Memory, assistant, user
+from abbel_cli.agent.memory import Exchange, Memory
+from abbel_cli.core.messages import turn_messages
 from abbel_cli.core.records import Kind, Message, Reply
 from abbel_cli.core.replies import find_tag
 from abbel_cli.core.settings import PlaySettings
@@ -39,6 +40,11 @@ class Block:
     values: Mapping[str, str] = field(default_factory=dict)
     messages: Sequence[Message] = ()
     """As it was last rendered."""
+    tool_use: Exchange | None = None
+    """The reply's exchange, if it made native tool calls."""
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
 
 
 class FullHistory(Memory):
@@ -57,12 +63,13 @@ class FullHistory(Memory):
     def record(self, reply: Reply | None, exchange: Exchange) -> None:
         super().record(reply, exchange)
         if reply:
-            self.keep(reply)
+            self.keep(reply, exchange if exchange.calls else None)
         *earlier, last = self.blocks
         self.blocks = [*earlier, replace(last, observations=(*last.observations, exchange.observation))]
 
-    def keep(self, reply: Reply) -> None:
-        self.blocks = [*self.blocks, Block(reply.reply if self.settings.keep_reasoning else reply.answer.strip())]
+    def keep(self, reply: Reply, tool_use: Exchange | None = None) -> None:
+        text = reply.reply if self.settings.keep_reasoning else reply.answer.strip()
+        self.blocks = [*self.blocks, Block(text, tool_use=tool_use)]
 
     def contents(self, kind: Kind) -> list[str]:
         texts = (text for block in self.blocks for text in (block.reply or "", *block.observations))
@@ -78,8 +85,12 @@ class FullHistory(Memory):
         seen = "\n".join(block.observations)
         if block.reply is None:
             return replace(block, messages=self.opening(seen, block))
+        calls, results = (block.tool_use.calls, block.tool_use.results) if block.tool_use else ((), ())
+        if block.tool_use:  # Other text than its own is a placeholder, which stands for each result.
+            is_shown = seen == block.tool_use.observation
+            results, seen = (results, block.tool_use.remark) if is_shown else ((seen,) * len(calls), "")
         asked = self.text(block.template, observation=seen, **block.values)
-        return replace(block, messages=[assistant(block.reply), user(asked)])
+        return replace(block, messages=turn_messages(block.reply, calls, results, asked))
 
     def opening(self, seen: str, block: Block) -> list[Message]:
         """Returns the first messages, with any observations that came before the first reply."""
@@ -142,8 +153,12 @@ class Mem1(Memory):
     def action_messages(self, hint: str) -> list[Message]:
         if not self.recent:
             return self.conversation(self.prompts.mem1_first, hint=hint)
-        follow_up = self.text(self.prompts.mem1_next, observation=self.recent[-1].observation, hint=hint)
-        return [*self.conversation(self.prompts.mem1_first, hint=""), assistant(self.last_reply), user(follow_up)]
+        last = self.recent[-1]
+        asked = self.text(
+            self.prompts.mem1_next, observation=last.remark if last.calls else last.observation, hint=hint
+        )
+        turn = turn_messages(self.last_reply, last.calls, last.results, asked)
+        return [*self.conversation(self.prompts.mem1_first, hint=""), *turn]
 
     def record(self, reply: Reply | None, exchange: Exchange) -> None:
         tag = self.prompts.memory_tag

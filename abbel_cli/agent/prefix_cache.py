@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from typing import Any
 
+from abbel_cli.core.messages import text_of
 from abbel_cli.core.records import Call
 from abbel_cli.util.sequences import common_prefix
 
@@ -19,7 +20,7 @@ class PrefixCounter:
         if call.tokens:
             prompt, whole = call.tokens.prompt, (call.tokens.prompt + call.tokens.reply)[:-1]
         else:
-            prompt = "".join(message["content"] for message in call.messages)
+            prompt = "".join(map(text_of, call.messages))
             whole = prompt + call.reply
         known = self._sorted[type(prompt)]
         place = bisect_left(known, prompt)

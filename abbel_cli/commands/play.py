@@ -64,7 +64,8 @@ class Narrator(Observer):
     def on_call(self, call: Call) -> None:
         if self.replies:
             self.screen.print(
-                printable(f"{call.kind}> {call.reply}"), style="cyan" if call.kind == "action" else "yellow"
+                printable("\n".join([f"{call.kind}> {call.reply}", *map(str, call.tool_calls)])),
+                style="cyan" if call.kind == "action" else "yellow",
             )
 
     def on_turn(self, turn: Turn) -> None:

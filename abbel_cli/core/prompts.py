@@ -1,5 +1,6 @@
 """The wording of every call, and how replies are read. A recipe replaces any of it under `prompts`."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
@@ -38,6 +39,19 @@ _REMEMBER = (
     "Earlier turns will be hidden from you. First write a cumulative summary of all that you have learned, and "
     "your reasoning, inside <{memory_tag}></{memory_tag}>. Then act. {action_format}"
 )
+_NOTES = "Your notes on the work so far:\n{belief}"
+_WRITE_NOTES = "Write your notes anew, and nothing else. Keep every fact and result that the task needs, in few words."
+_NATIVE = {
+    "first_action": "{task}\n\n{hint}",
+    "action": "{task}\n\n" + _NOTES + "\n\n{recent}\n\n{hint}",
+    "belief": "{task}\n\n" + _NOTES + "\n\n{recent}\n\n" + _WRITE_NOTES,
+    "chat_first": "{task}\n\n{observation}\n\n{hint}",
+    "chat_action": "{observation}\n\n" + _NOTES + "\n\n{hint}",
+    "chat_belief": "{observation}\n\n" + _WRITE_NOTES,
+    "mem1_next": "{observation}\n\n{hint}",
+    "retry": "{reason} Write your notes again, briefly, and call no tool.",
+}
+"""These ask for no format, since the chat template does. With the whole history, the prompt is the agent's own."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +62,8 @@ class Grammar:
     """Of several in one reply, the earliest here wins."""
     calls: Collection[str] = ()
     """Those that are tool calls. They may be empty, and the first that is written wins."""
+    plain: str | None = None
+    """The tag that a finished reply without any stands for."""
 
 
 class Prompts(BaseModel):
@@ -90,11 +106,20 @@ class Prompts(BaseModel):
 
     def read(self, reply: Reply, grammar: Grammar) -> Action | None:
         """Returns a reply's action or belief, or None if it has none."""
-        if not self.tags:
-            return Action(grammar.tags[0], reply.answer.strip()) if reply.answer.strip() and not reply.cut_off else None
-        spans = tagged_spans(reply.answer, grammar.tags)
-        found = [Action(tag, text) for tag, text in spans if text or tag in grammar.calls]
-        return min(found, key=lambda one: -1 if one.tag in grammar.calls else grammar.tags.index(one.tag), default=None)
+        if reply.malformed_call or reply.tool_calls:
+            return action_of(reply) if reply.tool_calls and grammar.calls and not reply.cut_off else None
+        spans = list(tagged_spans(reply.answer, grammar.tags)) if self.tags else []
+        if found := [Action(tag, text) for tag, text in spans if text or tag in grammar.calls]:
+            return min(found, key=lambda one: -1 if one.tag in grammar.calls else grammar.tags.index(one.tag))
+        plain, text = grammar.plain or (None if self.tags else grammar.tags[0]), reply.answer
+        if grammar.plain:
+            text = re.sub("(?is)<{0}>.*?</{0}>".format(re.escape(self.memory_tag)), "", text)
+        return Action(plain, text.strip()) if plain and text.strip() and not (spans or reply.cut_off) else None
+
+    def for_native_tools(self) -> "Prompts":
+        """Returns the prompts for a model that acts in its own format. Those that a recipe has changed stay."""
+        defaults = Prompts()
+        return self.model_copy(update={k: v for k, v in _NATIVE.items() if getattr(self, k) == getattr(defaults, k)})
 
     def typed(self, line: str, grammar: Grammar) -> Reply:
         """Returns a person's line as a reply. Without tags, it is an action of the first kind."""
@@ -106,6 +131,13 @@ class Prompts(BaseModel):
     def write(self, tag: str, text: str) -> str:
         """Returns the shortest reply that `read` takes for this answer."""
         return f"<{tag}>{text}</{tag}>" if self.tags else text
+
+
+def action_of(reply: Reply) -> Action:
+    """Returns a whole reply as an action: its text, and its native tool calls."""
+    calls = reply.tool_calls
+    text = "\n".join(filter(None, [reply.answer.strip(), *map(str, calls)]))
+    return Action(calls[0].name if calls else "reply", text, calls)
 
 
 def render(template: str, **values: str) -> str:

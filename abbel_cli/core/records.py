@@ -8,9 +8,10 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, Field, InstanceOf, SkipValidation, model_validator
 from pydantic_core import to_jsonable_python
 
+from abbel_cli.core.messages import Message as Message
+from abbel_cli.core.messages import ToolCall
 from abbel_cli.core.replies import split_reply
 
-Message = dict[str, str]
 Task = dict[str, Any]
 Kind = Literal["action", "belief"]
 End = Literal["finished", "out_of_turns", "out_of_calls", "overflow", "parse_failure", "fault", "error"]
@@ -41,9 +42,13 @@ class Reply(BaseModel):
     """What an engine returns."""
 
     reply: str
-    """The whole text, with any thought inside <think></think>."""
+    """The whole text, with any thought inside <think></think>, and without its `tool_calls`."""
     answer: str = Field(default_factory=lambda fields: split_reply(fields.get("reply", "")).answer)
     """The text outside the thought. Actions and beliefs are read from this alone."""
+    tool_calls: tuple[ToolCall, ...] = Field((), exclude_if=lambda calls: not calls)
+    """Those that it made in the model's own format."""
+    malformed_call: bool = Field(False, exclude_if=lambda malformed: not malformed)
+    """Whether it began such a call, which could not be read. The text then holds it."""
     prompt_tokens: int
     reply_tokens: int
     """Reasoning included."""
@@ -191,3 +196,5 @@ class Episode(BaseModel):
 class Action:
     tag: str
     text: str
+    calls: tuple[ToolCall, ...] = ()
+    """A reply's native tool calls. `tag` is then the name of the first, and `text` shows them all."""

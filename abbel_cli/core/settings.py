@@ -22,6 +22,8 @@ CHECKPOINTING = (
 )
 """These two hold the settings that change no result beyond its rounding."""
 TEMPLATE_DATE = date(2026, 1, 1)
+THINKING_SWITCHES = ("enable_thinking", "thinking")
+"""The names by which chat templates know `--thinking`."""
 _WORTH_COMPILING = 100_000
 _MODE_ALIASES = {"belief": "abbel", "history": "full"}
 
@@ -55,11 +57,16 @@ class PlaySettings(Settings):
     seed: int = option(0, "Decides the tasks and every sample.", "Model", ge=0)
     temperature: float = option(1.0, "Sampling temperature. Nothing else shapes the samples.", "Model", ge=0)
     template_date: date = option(TEMPLATE_DATE, "The date for chat templates that read the clock.", "Model")
+    thinking: bool | None = option(None, "Switch thinking on or off in the chat template.", "Model")
+    template_arguments: dict[str, Any] = option({}, "Further arguments of the chat template.", "Model")
 
     mode: str = option("abbel", f"What each call sees: {_choices('mode')}.", "Episodes")
     max_reply_tokens: int | None = option(512, "The longest reply.", "Episodes", ge=1)
     max_prompt_tokens: int | None = option(
         None, "The budget of a prompt; 2,048, or 16,384 with the whole history.", "Episodes", ge=1
+    )
+    tool_format: Literal["auto", "native", "tags"] = option(
+        "auto", "How tools are called; auto is the model's own format, if it has one.", "Episodes"
     )
     call_limit: Literal["fair", "paper"] = option(
         "fair", "Two tries at each turn in every mode; or the paper's limit, which counts beliefs too.", "Episodes"
@@ -121,6 +128,11 @@ class PlaySettings(Settings):
         """Returns whether to compile. That takes up to a minute, which a short job would not win back."""
         long = episodes * (self.max_reply_tokens or 0) >= _WORTH_COMPILING
         return long if self.compile is None else self.compile
+
+    @cached_property
+    def chat_template_kwargs(self) -> dict[str, Any]:
+        switches = {} if self.thinking is None else dict.fromkeys(THINKING_SWITCHES, self.thinking)
+        return {**switches, **self.template_arguments}
 
     @property
     def writes_beliefs(self) -> bool:

@@ -3,21 +3,26 @@
 import hashlib
 import json
 import re
-from collections.abc import Hashable, Iterable
+from bisect import bisect_left
+from collections.abc import Hashable, Iterable, Sequence
+from copy import copy
 from dataclasses import replace
 from datetime import date
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 from weakref import WeakValueDictionary
 
 from transformers import AutoTokenizer, GenerationConfig
 
 from abbel_cli.core.engine import TokenCounter
-from abbel_cli.core.records import Call, Message, Tokens
+from abbel_cli.core.messages import Message, ToolSchema, assistant, split_fields
+from abbel_cli.core.records import Call, Tokens
 from abbel_cli.core.replies import KNOWN_MARKERS, THINK, SplitReply, split_reply
 from abbel_cli.core.settings import TEMPLATE_DATE
-from abbel_cli.engines.template import ChatTemplate
+from abbel_cli.engines.template import ChatTemplate, with_parsed_arguments
+from abbel_cli.engines.tool_calls import TRIAL_CALLS, TRIAL_TOOL, CallParser
 from abbel_cli.util.errors import UserError, first_line
 from abbel_cli.util.hashing import file_hashes
 
@@ -42,6 +47,55 @@ class ChatFormat(TokenCounter):
         self._classify_tokens()
         self.end_of_turn = self._find_end_of_turn()
         self.stop_ids = frozenset({self.end_of_turn, self.tokenizer.eos_token_id, *_configured_ends(folder)} - {None})
+        self._variants: dict[str, ChatFormat] = {}
+
+    def for_prompt(self, messages: list[Message]) -> "ChatFormat":
+        """Returns the format under the prompt's template arguments, which decide whether it opens a thought."""
+        if (arguments := messages[0].get("chat_template_kwargs", {})) == self.template.arguments:
+            return self
+        if (key := json.dumps(arguments, sort_keys=True, default=str)) not in self._variants:
+            variant = copy(self)
+            variant.template = ChatTemplate(self.tokenizer, self.name, self.template.today, arguments)
+            variant._classify_tokens()
+            self._variants[key] = variant
+        return self._variants[key]
+
+    @property
+    def takes_tools(self) -> bool:
+        return self._call_parser is not None
+
+    @cached_property
+    def _call_parser(self) -> CallParser | None:
+        for calls in (TRIAL_CALLS, TRIAL_CALLS[:1]):  # Some formats hold one call at most.
+            reply = self._written_calls(assistant("", calls))
+            if reply and (parser := CallParser.find(self.tokenizer, self.stop_ids, self._opening, reply, calls)):
+                return parser
+        return None
+
+    @property
+    def _opening(self) -> str:
+        """The part of a reply that its prompt has written."""
+        return self.template.markers.open if self.template.markers and self.template.opens_thought else ""
+
+    def _written_calls(self, reply: Message) -> list[int]:
+        ids = self.encode(self.template.written_calls(self._safe(reply), TRIAL_TOOL))
+        return ids[: next((n + 1 for n, token in enumerate(ids) if token in self.stop_ids), None)]
+
+    def read_calls(self, ids: list[int], tools: Sequence[ToolSchema]) -> tuple[SplitReply, list[tuple[str, str]]]:
+        """Returns a reply without its tool calls, and their names and arguments. A malformed one is a ValueError."""
+        assert self._call_parser
+        split = self.read_reply(ids[:-1] if ids[-1] in self.stop_ids else ids)
+        if split.text == split.answer or split.unclosed:  # In some formats, a call is what ends the thought.
+            thought, text, calls = self._call_parser.parse(self._opening, ids, tools)
+            calls = [] if split.unclosed and not thought else calls
+        else:
+            closed = split.text.count(THINK.close)
+            start = bisect_left(range(len(ids)), closed, key=lambda n: self.read_reply(ids[:n]).text.count(THINK.close))
+            thought = split.text.rpartition(THINK.close)[0].replace(THINK.open, "", 1).strip()
+            _, text, calls = self._call_parser.parse("", ids[start:], tools)
+        if not calls:
+            return split, []
+        return SplitReply(f"{THINK.open}{thought}{THINK.close}{text}" if thought else text, text), calls
 
     def _classify_tokens(self) -> None:
         """Finds the control tokens, which users' text must not produce, and those that a reply's text leaves out."""
@@ -82,11 +136,24 @@ class ChatFormat(TokenCounter):
 
     def render(self, messages: list[Message]) -> str:
         """Returns the prompt as text. A control token spelled out inside a message stays text."""
-        safe = [
-            {**m, "content": (self._as_reply if m["role"] == "assistant" else self.as_text)(m["content"])}
-            for m in messages
-        ]
-        return self.template.render(safe)
+        chat, (plain, fields) = self.for_prompt(messages), split_fields(messages)
+        if "tools" in fields and not self.takes_tools:
+            raise UserError(f"{self.name} has no format for tool calls that abbel can read; use a model that has one.")
+        return chat.template.render([chat._safe(message) for message in plain], chat._all_text(fields.get("tools", [])))
+
+    def _safe(self, message: Message) -> Message:
+        content = (self._as_reply if message["role"] == "assistant" else self.as_text)(message["content"])
+        if len(message) > 2:
+            message = self._all_text(with_parsed_arguments(message) if "tool_calls" in message else message)
+        return {**message, "content": content}
+
+    def _all_text(self, value: Any) -> Any:
+        """Does what `as_text` does, to every string in a JSON value."""
+        if isinstance(value, dict):
+            return {self.as_text(key): self._all_text(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._all_text(item) for item in value]
+        return self.as_text(value.encode(errors="replace").decode()) if isinstance(value, str) else value
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
@@ -124,7 +191,11 @@ class ChatFormat(TokenCounter):
 
     def demonstration(self, call: Call) -> Tokens:
         """Returns a scripted or stored call as the tokens that this model would have sampled."""
-        template, markers = self.template, self.template.markers or THINK
+        if call.tool_calls:
+            ids = self.for_prompt(call.messages)._written_calls(assistant(call.reply, call.tool_calls))
+            return Tokens(self.encode(self.render(call.messages)), ids, [])
+        template = self.for_prompt(call.messages).template
+        markers = template.markers or THINK
         thought, closed, answer = call.reply.partition(THINK.close)
         if closed and call.answer != call.reply:
             opening = "" if template.opens_thought else markers.open

@@ -52,7 +52,7 @@ class Clients(AsyncExitStack):
         if url:
             from abbel_cli.engines.http import HttpEngine
 
-            _allow_sockets()
+            allow_sockets()
             engine = HttpEngine(url, name, key_env, effort=effort, timeout_s=self._timeout_s, costs=self.costs)
             return await self.enter_async_context(engine)
         return self.load(name)
@@ -64,7 +64,7 @@ class Clients(AsyncExitStack):
         return self.local[-1]
 
 
-def _allow_sockets() -> None:
+def allow_sockets() -> None:
     """Raises the limit on open files, which often starts at 256 or 1,024: each request in flight is one."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < _OPEN_FILES:

@@ -1,5 +1,6 @@
 """Reading what an OpenAI-compatible server sends back: a completion, or a fault and what to do about it."""
 
+import json
 import math
 import time
 from collections.abc import Mapping
@@ -10,7 +11,9 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from abbel_cli.core.records import Message, Reply
+from abbel_cli.core.messages import Message, ToolCall, characters
+from abbel_cli.core.records import Reply
+from abbel_cli.util.hashing import derive_seed
 
 _CHARACTERS_PER_TOKEN = 4
 _OVERFLOW_SIGNS = (
@@ -91,7 +94,24 @@ class _Part(_Wire):
     summary: Any = None
 
 
+class _Function(_Wire):
+    name: str = ""
+    arguments: Any = None
+
+
+class _ToolCall(_Wire):
+    id: str | None = None
+    function: _Function = _Function()
+
+    def read(self, *seed: int) -> ToolCall:
+        """Fills in what some servers leave out: an id, and arguments as text."""
+        name, arguments = self.function.name, self.function.arguments or {}
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+        return ToolCall(self.id or f"{derive_seed(*seed, name, text):09x}"[-9:], name, text)
+
+
 class _Message(_Wire):
+    tool_calls: list[_ToolCall] | None = None
     content: str | list[_Part] | None = None
     refusal: str | None = None
     reasoning: str | None = None
@@ -151,7 +171,7 @@ def read_completion(status: int, headers: Mapping[str, str], text: str, asked: l
         raise RequestFailure(
             said, inner if status == 200 else status, _wait_s(headers), f"{detail.code} {detail.type}", billed
         )
-    empty = not (choice.finish_reason or completion.reply or completion.reply_tokens)
+    empty = not (choice.finish_reason or completion.reply or completion.tool_calls or completion.reply_tokens)
     if empty or choice.finish_reason in _FAILED_FINISHES:
         raise RequestFailure(f"no completion in the reply: {text}", billed=billed)
     return completion
@@ -162,17 +182,20 @@ def _completion(choice: _Choice, usage: _Usage, asked: list[Message]) -> Complet
     parts = [_Part(text=message.content)] if isinstance(message.content, str) else message.content or []
     reply = _joined([part for part in parts if part.type not in ("thinking", "reasoning")]) or message.refusal or ""
     thought = message.reasoning or message.reasoning_content or _joined(message.reasoning_details)
+    calls = tuple(call.read(len(asked), n) for n, call in enumerate(message.tool_calls or []))
+    written = len(reply + thought + "".join(map(str, calls)))
     prompt, total = usage.prompt_tokens, usage.completion_tokens
     if prompt is None:
-        prompt = math.ceil(sum(len(one["content"]) for one in asked) / _CHARACTERS_PER_TOKEN)
+        prompt = math.ceil(characters(asked) / _CHARACTERS_PER_TOKEN)
     if total is None:
-        total = math.ceil(len(reply + thought) / _CHARACTERS_PER_TOKEN)
+        total = math.ceil(written / _CHARACTERS_PER_TOKEN)
     # Some servers count reasoning apart from the completion, or only in the total.
     apart = 0 if usage.prompt_tokens is None else max((usage.total_tokens or 0) - prompt - total, 0)
     reasoning = usage.completion_tokens_details.reasoning_tokens if usage.completion_tokens_details else None
-    reasoning = reasoning or apart or round(total * len(thought) / max(len(reply + thought), 1))
+    reasoning = reasoning or apart or round(total * len(thought) / max(written, 1))
     return Completion(
         reply=reply,
+        tool_calls=calls,
         prompt_tokens=prompt,
         reply_tokens=total + (apart or (reasoning if reasoning > total else 0)),
         reasoning_tokens=reasoning,

@@ -13,6 +13,7 @@ import aiohttp
 from yarl import URL
 
 from abbel_cli.core.engine import Sampling, TokenCounter
+from abbel_cli.core.messages import split_fields
 from abbel_cli.core.records import Message, Reply
 from abbel_cli.core.replies import THINK, split_reply
 from abbel_cli.engines.completions import Completion, RequestFailure, read_completion
@@ -31,10 +32,14 @@ _SMALLEST_CONTEXT = 500
 _MOST_CHARACTERS_PER_TOKEN = 6
 
 
+class ServerCounter(TokenCounter):
+    takes_tools = True
+
+
 class HttpEngine:
     """Use as an async context manager. It cannot be trained, since it returns no token ids."""
 
-    counter = TokenCounter()
+    counter = ServerCounter()
 
     def __init__(
         self,
@@ -73,8 +78,10 @@ class HttpEngine:
         await self._http.close()
 
     async def generate(self, messages: list[Message], sampling: Sampling) -> Reply:
-        parameters = {"temperature": sampling.temperature, "top_p": 1, "seed": sampling.seed % 2**31}
-        parameters |= self.endpoint.options(sampling.max_tokens, self.effort)
+        parameters: dict[str, Any] = {"temperature": sampling.temperature, "top_p": 1, "seed": sampling.seed % 2**31}
+        messages, fields = split_fields(messages)
+        parameters |= self.endpoint.options(sampling.max_tokens, self.effort) | fields | dict(sampling.options)
+        parameters |= {"stop": sampling.stop} if sampling.stop else {}
         requests = EpisodeRequests.current()
         name = requests.name({"model": self.model, "messages": messages, **parameters}) if requests else ""
         if kept := requests.reply_cache.earlier.get(name) if requests else None:
@@ -180,6 +187,8 @@ class HttpEngine:
             fix = (
                 "check the key and the variable that holds it"
                 if failure.status in (401, 403)
+                else "enable tool calls on the server, or pass --tool-format tags"
+                if failure.refused and "tool" in said.lower()
                 else "check the URL and the model's name"
             )
             raise UserError(f"{url} refused {self.model} ({cause}); {fix}.") from None

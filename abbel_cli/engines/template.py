@@ -2,13 +2,16 @@
 
 import json
 import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import date
 from typing import Any
 
 from jinja2 import TemplateError
 
-from abbel_cli.core.records import Message
+from abbel_cli.core.messages import Message, ToolSchema
 from abbel_cli.core.replies import KNOWN_MARKERS, THINK, Markers
+from abbel_cli.core.settings import THINKING_SWITCHES
 from abbel_cli.util.errors import UserError, first_line
 from abbel_cli.util.sequences import common_prefix
 
@@ -21,10 +24,10 @@ _THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
 class ChatTemplate:
     """Renders conversations as text. A template that reads the clock is always given the date `today`."""
 
-    def __init__(self, tokenizer: Any, name: str, today: date) -> None:
+    def __init__(self, tokenizer: Any, name: str, today: date, arguments: Mapping[str, Any] = {}) -> None:
         if not tokenizer.chat_template:
             raise UserError(f"The model {name} has no chat template; use its instruction-tuned version.")
-        self.tokenizer, self.name = tokenizer, name
+        self.tokenizer, self.name, self.today, self.arguments = tokenizer, name, today, arguments
         self.source: str = tokenizer.get_chat_template()
         self._dated = _READS_CLOCK.sub(lambda call: json.dumps(today.strftime(call[2])), self.source)
         self._in_parts = False
@@ -41,13 +44,41 @@ class ChatTemplate:
         """What a reply without a thought starts with, such as the name of a channel."""
         if self.markers and self.markers.close in self.before_answer:
             self.before_answer = ""
+        self._check_arguments()
 
-    def render(self, messages: list[Message]) -> str:
+    def _check_arguments(self) -> None:
+        read = {name for name in self.arguments if re.search(rf"(?<![.'\"])\b{re.escape(name)}\b", self.source)}
+        if unread := self.arguments.keys() - read - set(THINKING_SWITCHES):
+            raise UserError(f"The chat template of {self.name} has no argument {min(unread)}; drop it.")
+        wanted = self.arguments.get(THINKING_SWITCHES[0])
+        if wanted and read.isdisjoint(THINKING_SWITCHES) and not self.opens_thought:
+            raise UserError(f"The chat template of {self.name} has no switch for thinking; drop --thinking.")
+        if wanted is False and self.opens_thought:
+            raise UserError(f"The chat template of {self.name} always opens a thought; drop --no-thinking.")
+
+    def written_calls(self, reply: Message, tool: ToolSchema) -> str:
+        """Returns a reply with calls as the model would write it; nothing if the template does not take tools."""
+        prompt = self._try([_QUESTION], True, [tool])
+        whole = self._try([_QUESTION, self._with_native_thought(reply)], False, [tool])
+        if tool["function"]["name"] not in prompt or _ASKED not in whole:
+            return ""
+        header, after = prompt.partition(_ASKED)[2], whole.partition(_ASKED)[2]
+        shared = common_prefix(header, after)
+        if shared == len(header) or not (self.markers and self.markers.open in header):
+            return after[shared:]
+        # The header begins a thought, which the template leaves out of a finished reply, or writes otherwise.
+        rest = after[min(shared, header.rindex(self.markers.open)) :].rpartition(self.markers.close)[2]
+        return self.markers.close + rest if self.opens_thought else rest
+
+    def render(self, messages: list[Message], tools: Sequence[ToolSchema] = ()) -> str:
         """Returns the prompt that asks for the assistant's next message."""
         if messages[0]["role"] == "system" and not self._takes_system:
             messages = [{"role": "user", "content": "\n\n".join(m["content"] for m in messages[:2])}, *messages[2:]]
+        messages = [self._with_native_thought(message) for message in messages]
+        with suppress(TemplateError):
+            return self._apply(messages, True, tools)
         try:
-            return self._apply([self._with_native_thought(message) for message in messages], True)
+            return self._apply(_without_user_after_tool(messages), True, tools)
         except TemplateError as error:
             problem = first_line(error).rstrip(".")
             raise UserError(f"The chat template of {self.name} refuses a prompt ({problem}); use another.") from None
@@ -57,21 +88,26 @@ class ChatTemplate:
         if message["role"] != "assistant" or self.markers in (None, THINK):
             return message
         thought, closed, answer = message["content"].partition(THINK.close)
-        if not (closed and answer.strip() and thought.startswith(THINK.open)):
+        if not (closed and (answer.strip() or "tool_calls" in message) and thought.startswith(THINK.open)):
             return message
         return {**message, "content": answer, **dict.fromkeys(_THOUGHT_FIELDS, thought.removeprefix(THINK.open))}
 
-    def _apply(self, messages: list[Message], ask: bool) -> str:
-        conversation: list[Any] = messages
+    def _apply(self, messages: list[Message], ask: bool, tools: Sequence[ToolSchema] = ()) -> str:
+        conversation = messages
         if self._in_parts:
-            conversation = [{**m, "content": [{"type": "text", "text": m["content"]}]} for m in messages]
+            conversation = [{**m, "content": [{"type": "text", "text": m["content"]}]} for m in conversation]
         return self.tokenizer.apply_chat_template(
-            conversation, chat_template=self._dated, tokenize=False, add_generation_prompt=ask
+            conversation,
+            tools=list(tools) or None,
+            chat_template=self._dated,
+            tokenize=False,
+            add_generation_prompt=ask,
+            **self.arguments,
         )
 
-    def _try(self, messages: list[Message], ask: bool = True) -> str:
+    def _try(self, messages: list[Message], ask: bool = True, tools: Sequence[ToolSchema] = ()) -> str:
         try:
-            return self._apply(messages, ask)
+            return self._apply(messages, ask, tools)
         except (TemplateError, TypeError):
             return ""
 
@@ -88,3 +124,26 @@ class ChatTemplate:
             return known
         # Where the header itself opens the thought, its last word is the marker.
         return Markers(before[common_prefix(header, before) :].strip() or before.split()[-1], close)
+
+
+def with_parsed_arguments(message: Message) -> Message:
+    """Templates take a call's arguments as a mapping, where OpenAI's protocol has JSON text."""
+    calls = []
+    for call in message["tool_calls"]:
+        arguments = text = call["function"]["arguments"]
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(text or "{}")
+        arguments = arguments if isinstance(arguments, dict) else {"arguments": text}
+        calls.append({**call, "function": {**call["function"], "arguments": arguments}})
+    return {**message, "tool_calls": calls}
+
+
+def _without_user_after_tool(messages: list[Message]) -> list[Message]:
+    """Joins each such message to the result before it, for templates that insist on alternating roles."""
+    joined: list[Message] = []
+    for message in messages:
+        if message["role"] == "user" and joined and joined[-1]["role"] == "tool":
+            joined[-1] = {**joined[-1], "content": f"{joined[-1]['content']}\n\n{message['content']}"}
+        else:
+            joined.append(message)
+    return joined

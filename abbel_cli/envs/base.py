@@ -8,6 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
+from abbel_cli.core.messages import ToolSchema
 from abbel_cli.core.prompts import Grammar
 from abbel_cli.core.records import Action, Episode, Task
 from abbel_cli.core.schema import Settings as BaseSettings
@@ -33,6 +34,8 @@ class Observation:
     """True asks for no action: the game's `proceed` gives the next observation at once."""
     reward: float = 0.0
     """Earned in this turn. It is added to the score's."""
+    results: tuple[str, ...] = ()
+    """One for each of the action's native tool calls. They take the place of `text`."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,8 @@ class Game(ABC):
     """The tags that mark an action. If a reply has several, the earliest here wins."""
     tool_tags: Collection[str] = ()
     """Those of `action_tags` that call a tool. Such a call may be empty, and the first that is written wins."""
+    tool_schemas: Sequence[ToolSchema] = ()
+    """Its tools in OpenAI's form. With any, it must define `use_native_tools`."""
     action_format: str = "Put your action inside <action></action>."
     max_turns: int = 10
     invalid_spends_turn: bool = False
@@ -70,6 +75,9 @@ class Game(ABC):
     @property
     def grammar(self) -> Grammar:
         return Grammar(self.action_tags, self.tool_tags)
+
+    def use_native_tools(self) -> None:  # noqa: B027
+        """Is called after `open` if the model gets `tool_schemas` in its own format."""
 
     async def open(self) -> None:  # noqa: B027
         """Does any set-up that has to wait for something. It may set the attributes above."""
@@ -135,6 +143,8 @@ class Environment(ABC):
     name: ClassVar[str]
     defaults: ClassVar[Mapping[str, Any]] = {}
     """Values for abbel's own settings that suit this environment. Recipes and flags override them."""
+    example_game: Game | None = None
+    """An unplayed game, which abbel opens before a job to see what the environment can do."""
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
@@ -195,7 +205,9 @@ class Environment(ABC):
         values = dict(self.settings)
         keys = [name for name in values if name.endswith("_key_env")]
         urls = {key: key.removesuffix("key_env") + "url" for key in keys}
-        return {key: f"--{url.replace('_', '-')}" for key, url in urls.items() if url in values and not values[url]}
+        idle = {key: f"--{url.replace('_', '-')}" for key, url in urls.items() if url in values and not values[url]}
+        has_tools = self.example_game is None or self.example_game.tool_schemas
+        return idle if has_tools else {**idle, "tool_format": "a ToolEnvironment with tools"}
 
     def baselines(self) -> Mapping[str, float]:
         """Returns yardsticks to print beside the scores, such as `random_success`."""

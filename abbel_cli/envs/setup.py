@@ -62,6 +62,7 @@ async def example_game(env: Environment, split: Split, clients: Clients) -> Game
         game = env.start(env.draw(split, 0, 0), random.Random(0))
         clients.push_async_callback(game.close)
         await game.open()
+    env.example_game = game
     return game
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from abbel_cli.agent.episode import EpisodeRunner, Observer, WrittenBelief
 from abbel_cli.agent.memory import user
 from abbel_cli.agent.modes import BeliefOnly
-from abbel_cli.core.records import Call, Pair
+from abbel_cli.core.records import Call, Message, Pair
 from abbel_cli.core.settings import TrainSettings
 from abbel_cli.engines.local import LocalEngine
 from abbel_cli.grading.base import BeliefCase, BeliefGrader
@@ -116,7 +116,7 @@ class PairGrading(Observer):
         return float(min(max(grade, -math.inf if floor is None else floor), math.inf if ceiling is None else ceiling))
 
 
-async def _side_call(play: EpisodeRunner, written: WrittenBelief, messages: list[dict[str, str]]) -> Call:
+async def _side_call(play: EpisodeRunner, written: WrittenBelief, messages: list[Message]) -> Call:
     """Calls the policy on a random stream that both beliefs of a pair share, so that luck does not separate them."""
     return await play.ask("action", messages, written.turn, written.call, "grading")
 
@@ -124,6 +124,6 @@ async def _side_call(play: EpisodeRunner, written: WrittenBelief, messages: list
 async def _answer(play: EpisodeRunner, written: WrittenBelief, belief: str) -> float:
     memory = BeliefOnly(play.memory.task_prompt, play.settings)
     memory.belief = belief
-    call = await _side_call(play, written, memory.action_messages(play.game.answer_hint()))
+    call = await _side_call(play, written, memory.action_prompt(play.game.answer_hint()))
     found = play.settings.prompts.read(call, play.game.grammar)
     return await play.game.score_answer(found) if found else 0.0

@@ -21,9 +21,9 @@ from abbel_cli.util.plugins import anchored
 from abbel_cli.util.yaml_file import read_yaml
 
 RUN_MARKER = "run.json"
-FORMAT_1_SETTINGS = {"call_limit": "paper"}
+FORMAT_1_SETTINGS = {"call_limit": "paper", "tool_format": "tags"}
 """What runs and evaluations of format version 1 were played with, and do not record."""
-_KEPT_AS_RECORDED = ("prompts", "call_limit", "template_date")
+_KEPT_AS_RECORDED = ("prompts", "call_limit", "template_date", "tool_format")
 _PACKAGE = Path(__file__).parents[1]
 SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
 

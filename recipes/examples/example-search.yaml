@@ -1,5 +1,6 @@
 env: search.py:Search
 max_turns: 2
+tool_format: tags # The prompts and the format reward expect them.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 lora_rank: 8
 lr: 1e-3

@@ -10,7 +10,8 @@ from abbel_cli.core.prompts import Grammar, Prompts, render
 
 
 def read(prompts, text, cut_off, *tags):
-    return prompts.read(Reply(reply=text, cut_off=cut_off, prompt_tokens=0, reply_tokens=0), Grammar(tags))
+    found = prompts.read(Reply(reply=text, cut_off=cut_off, prompt_tokens=0, reply_tokens=0), Grammar(tags))
+    return found and (found.tag, found.text)
 
 
 @pytest.mark.parametrize(

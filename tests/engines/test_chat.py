@@ -7,7 +7,7 @@ from abbel_cli.agent.memory import user
 from abbel_cli.core.engine import Sampling
 from abbel_cli.engines.chat import ChatFormat
 from abbel_cli.engines.local import LocalEngine
-from abbel_cli.engines.sampler import Completion
+from abbel_cli.engines.sampler import SampledTokens
 from abbel_cli.util.errors import PromptTooLong
 from tests.support.models import CHAT_TEMPLATE, END, tokenizer
 
@@ -25,7 +25,7 @@ class FakeSampler:
     async def complete(self, request):
         self.requests.append(request)
         ids = next(self.replies)[: request.max_tokens]
-        return Completion(ids, [-1.0] * len(ids))
+        return SampledTokens(ids, [-1.0] * len(ids))
 
 
 @pytest.fixture

@@ -3,6 +3,9 @@
 import math
 import re
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,10 @@ from abbel_cli.tasks.answers import terms
 from abbel_cli.util.hashing import held_out
 
 _FILE_NAME = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|gz|txt|xlsx?)$", re.IGNORECASE)
+SYSTEM_PROMPT = "chat_system_prompt"
+"""The key under which a task keeps the system message of its row's chat."""
+_OTHER_NAMES = {"question": ("prompt",), "answer": ("reward_model.ground_truth", "ground_truth", "solution")}
+"""What TRL's and verl's datasets call the default columns."""
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -40,7 +47,10 @@ def checked(rows: Iterable[tuple[str, Task]], question: str, answer: str | None)
     tasks = []
     for where, row in rows:
         task = to_jsonable_python(row, bytes_mode="base64", fallback=str)
-        task[question] = _question(_cell(task, question, where, "--question-column"), question, where)
+        asked = _cell(task, question, where, "--question-column")
+        if isinstance(asked, list) and asked and all(isinstance(one, dict) and "role" in one for one in asked):
+            task[SYSTEM_PROMPT], asked = _from_chat(asked, question, where)
+        task[question] = _question(asked, question, where)
         if answer:
             task[answer] = read_aliases(_cell(task, answer, where, "--answer-column"), answer, where)
         tasks.append(task)
@@ -49,9 +59,21 @@ def checked(rows: Iterable[tuple[str, Task]], question: str, answer: str | None)
 
 def _cell(row: Task, column: str, where: str, flag: str) -> Any:
     found = column if column in row else next((name for name in row if name.lower() == column.lower()), None)
-    if found is None:
-        raise UserError(f"{where} has no column {column!r}; name one of {', '.join(map(repr, row))} with {flag}.")
-    return row[found]
+    if found is not None:
+        return row[found]
+    for path in (column, *_OTHER_NAMES.get(column, ())):
+        with suppress(KeyError, TypeError):
+            return reduce(getitem, path.split("."), row)
+    raise UserError(f"{where} has no column {column!r}; name one of {', '.join(map(repr, row))} with {flag}.")
+
+
+def _from_chat(messages: list[dict[str, Any]], column: str, where: str) -> tuple[str, str]:
+    """Returns a chat's system prompt, and the rest as one text. Earlier exchanges are written out with their roles."""
+    if messages[-1]["role"] != "user" or not all(isinstance(one.get("content"), str) for one in messages):
+        raise UserError(f"{where} needs messages of text in {column!r} that end with the user's; leave out the reply.")
+    rest = [one for one in messages if one["role"] != "system"]
+    texts = [f"{one['role']}: {one['content']}" if len(rest) > 1 else one["content"] for one in rest]
+    return "\n\n".join(one["content"] for one in messages if one["role"] == "system"), "\n\n".join(texts)
 
 
 def _question(value: Any, column: str, where: str) -> str:

@@ -13,17 +13,21 @@ from typing import Any, Literal, SupportsFloat
 
 from pydantic import ConfigDict, Field, field_validator
 
+from abbel_cli.core.messages import ToolSchema
+from abbel_cli.core.prompts import Grammar
 from abbel_cli.core.records import Action, Call, Episode, Task, Turn
 from abbel_cli.envs.base import TOOL_ERROR, Environment, Game, Observation, Score, Split
 from abbel_cli.tasks.tools import dataset
 from abbel_cli.tasks.tools.rewards import Attempt, Matching, Reward, RewardFunction, exact_match_reward, f1_reward
-from abbel_cli.tasks.tools.tool import BadArguments, Tool
+from abbel_cli.tasks.tools.tool import BadArguments, EpisodeState, Tool
 from abbel_cli.util.concurrency import Overdue, call, within
 from abbel_cli.util.errors import AbbelError, ServiceError, UserError
 from abbel_cli.util.readers import read_hub, read_records
 from abbel_cli.util.tracebacks import BrokenRule
 
 ANSWER_TAG = "answer"
+_TAG_INSTRUCTIONS = "Answer the question. You may use tools first, one in each reply."
+_NATIVE_INSTRUCTIONS = "Use the tools to find what the question asks. Then reply with the answer alone."
 
 
 class ToolEnvironment(Environment):
@@ -42,7 +46,7 @@ class ToolEnvironment(Environment):
         question_column: str = Field("question", description="The column that the agent is shown.")
         answer_column: str | None = Field("answer", description="The column of right answers; null if there is none.")
         matching: Matching = Field("value", description="Compare answers by value, or as QA benchmarks publish them.")
-        max_turns: int = Field(6, ge=1, description="Tool calls in an episode, plus one for the answer.")
+        max_turns: int = Field(6, ge=1, description="Replies with tool calls, plus one for the answer.")
         tool_timeout: float = Field(30, gt=0, description="Seconds that a tool call may take.")
         reward_timeout: float = Field(600, gt=0, description="Seconds that a reward function may take.")
         reward_weights: dict[str, float] = Field({}, description="Weights that replace the class's, by reward name.")
@@ -53,7 +57,7 @@ class ToolEnvironment(Environment):
             return dataset.locate(source) if source else None
 
     settings: Settings
-    instructions: str = "Answer the question. You may use tools first, one in each reply."
+    instructions: str = _TAG_INSTRUCTIONS
     tools: Sequence[Callable[..., Any]] = ()
     rewards: Sequence[Reward | RewardFunction] = (exact_match_reward,)
     files: Sequence[str | Path] = ()
@@ -166,7 +170,8 @@ class ToolGame(Game):
         self.env, self.row, self.settings = env, row, env.settings
         self.tools, self.rewards = env.toolbox, env.weighted_rewards
         self.aliases: list[str] = row[self.settings.answer_column] if self.settings.answer_column else []
-        self.instructions = "\n".join([env.instructions, *(tool.description for tool in self.tools.values())])
+        self.rules: str = row.get(dataset.SYSTEM_PROMPT) or env.instructions
+        self.instructions = "\n".join([self.rules, *(tool.description for tool in self.tools.values())])
         self.task, self.max_turns = row[self.settings.question_column], self.settings.max_turns
         self.reference = next(iter(self.aliases), None)
         # An answer that follows a tool call in one reply rests on a result that the model made up, so the call wins.
@@ -175,18 +180,39 @@ class ToolGame(Game):
         self.action_format = f"Write {' or '.join(usages)}."
         self.answer: str | None = None
         self.calls = self.errors = 0
+        self.state, self.native = EpisodeState(), False
+
+    @property
+    def tool_schemas(self) -> Sequence[ToolSchema]:  # type: ignore[override]
+        return [tool.schema for tool in self.tools.values()]
+
+    def use_native_tools(self) -> None:
+        self.native, self.action_format = True, ""
+        self.instructions = _NATIVE_INSTRUCTIONS if self.rules == _TAG_INSTRUCTIONS else self.rules
+
+    @property
+    def grammar(self) -> Grammar:
+        return Grammar(self.action_tags, self.tool_tags, ANSWER_TAG if self.native else None)
 
     def hint(self) -> str:
-        left = self.max_turns - self.calls
-        return f"You have {left} turns left." if left > 1 else self.answer_hint()
+        if (left := self.max_turns - self.turns_used) <= 1:
+            return self.answer_hint()
+        return "" if self.native else f"You have {left} turns left."
 
     async def step(self, action: Action) -> Observation:
+        if action.calls:
+            seen = [await self._use(one.name, one.arguments, native=True) for one in action.calls]
+            return Observation("", valid=any(one.valid for one in seen), results=tuple(one.text for one in seen))
         if action.tag == ANSWER_TAG:
             self.answer = action.text
             return Observation("", done=True)
-        tool = self.tools[action.tag]
+        return await self._use(action.tag, action.text, native=False)
+
+    async def _use(self, name: str, text: str, native: bool) -> Observation:
+        if not (tool := self.tools.get(name)):
+            return Observation(f"There is no tool {name:.80}; use {' or '.join(self.tools)}.", valid=False)
         try:
-            arguments = tool.read(action.text)
+            arguments = tool.read(text, native)
         except BadArguments as problem:
             return Observation(str(problem), valid=False)
         self.calls += 1
@@ -194,7 +220,7 @@ class ToolGame(Game):
 
     async def _result(self, tool: Tool, arguments: dict[str, object]) -> str:
         try:
-            return await within(self.settings.tool_timeout, tool.run(arguments, self.row))
+            return await within(self.settings.tool_timeout, tool.run(arguments, self.row, self.state))
         except (AbbelError, ServiceError):
             raise
         except Overdue:
@@ -214,14 +240,16 @@ class ToolGame(Game):
         reply = f"<{action.tag}>{action.text}</{action.tag}>"
         calls = [Call(reply=reply, prompt_tokens=0, reply_tokens=0, kind="action", turn=0, messages=[])]
         turns = [Turn(action=action.text, tag=action.tag, observation="")]
-        return (await self._reward(self._attempt(action.text if action.tag == ANSWER_TAG else None, turns, calls)))[0]
+        answer = action.text if action.tag == ANSWER_TAG and not action.calls else None
+        return (await self._reward(self._attempt(answer, turns, calls)))[0]
 
     def trial_action(self, rng: random.Random) -> Action:
         tag = rng.choice(self.action_tags)
         return Action(tag, rng.choice([self.task, self.reference or "1"]))
 
     def _attempt(self, answer: str | None, turns: list[Turn], calls: list[Call]) -> Attempt:
-        return Attempt(deepcopy(self.row), answer, list(self.aliases), list(turns), list(calls), self.settings.matching)
+        row, state = deepcopy(self.row), EpisodeState(self.state)
+        return Attempt(row, answer, list(self.aliases), list(turns), list(calls), self.settings.matching, state)
 
     async def _reward(self, attempt: Attempt) -> tuple[float, dict[str, float]]:
         """Returns the weighted sum, and each term before its weight."""

@@ -1,12 +1,12 @@
 """What a reward function is given, how it is weighted, and the rewards that abbel ships."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from abbel_cli import Call, Task, Turn, exact_match, f1
 from abbel_cli.tasks.answers import same_answer, term_f1
-from abbel_cli.tasks.tools.tool import name_of
+from abbel_cli.tasks.tools.tool import EpisodeState, name_of
 
 Matching = Literal["value", "published"]
 
@@ -25,10 +25,12 @@ class Attempt:
     calls: list[Call]
     """Every call, for actions and for beliefs."""
     matching: Matching = "value"
+    state: EpisodeState = field(default_factory=EpisodeState)
+    """What the episode's tools have kept."""
 
     @property
     def replies(self) -> list[str]:
-        """The whole text of each action call's reply, well-formed or not."""
+        """The whole text of each action call's reply, well-formed or not. Native calls are in `Call.tool_calls`."""
         return [call.reply for call in self.calls if call.kind == "action"]
 
 

@@ -7,17 +7,30 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Annotated, Any, get_args, get_origin
 
 from pydantic import ConfigDict, PydanticUserError, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_json
 
 from abbel_cli import Task, UserError
+from abbel_cli.core.messages import ToolSchema
 from abbel_cli.util.concurrency import call
 
 TASK_PARAMETER = "task"
 _FENCED = re.compile(r"```(?:[\w+-]*[ \t]*\n|json)?((?:(?!```).)*)```", re.DOTALL)
+_SECTION = re.compile(r"^(Args|Returns|Raises):$", re.MULTILINE)
+_ARGUMENT = re.compile(r"^( +)(\w+)(?: \(.*?\))?: *(.*(?:\n\1 .*)*)", re.MULTILINE)
+
+
+class EpisodeState(dict[str, Any]):
+    """A dict that starts empty in each episode. A tool's parameter of this type receives it, unseen by the agent."""
+
+
+class _WithoutTitles(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
 
 
 class BadArguments(Exception):
@@ -30,6 +43,13 @@ def name_of(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", type(function).__name__.lower())
 
 
+def _without_description(annotation: Any) -> tuple[Any, str]:
+    """Splits `Annotated[kind, "text"]` into the two. Any other annotation stays as it is."""
+    kind, *notes = get_args(annotation) if get_origin(annotation) is Annotated else [annotation]
+    text = " ".join(note for note in notes if isinstance(note, str))
+    return kind if text else annotation, text
+
+
 def _literal(text: str) -> Any:
     """Returns the object or list that the text spells, in JSON or in Python; else None."""
     for parse in (partial(json.loads, strict=False), ast.literal_eval) if text.startswith(("{", "[")) else ():
@@ -39,7 +59,7 @@ def _literal(text: str) -> Any:
 
 
 class Tool:
-    """A function that the agent calls by writing its arguments between tags of its name."""
+    """A function that the agent calls, natively or by writing its arguments between tags of its name."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function, self.name = function, name_of(function)
@@ -49,7 +69,9 @@ class Tool:
         try:
             parameters = inspect.signature(function, eval_str=True).parameters
             self.wants_task = TASK_PARAMETER in parameters
-            self.parameters = [p for name, p in parameters.items() if name != TASK_PARAMETER and name not in bound]
+            self.wants_state = [name for name, p in parameters.items() if p.annotation is EpisodeState]
+            hidden = {TASK_PARAMETER, *self.wants_state, *bound}
+            self.parameters = [p for name, p in parameters.items() if name not in hidden]
             fields: dict[str, Any] = {f"field_{n}": self._field(p) for n, p in enumerate(self.parameters)}
             names = dict(zip(fields, (p.name for p in self.parameters)))
             config = ConfigDict(extra="forbid", alias_generator=names.__getitem__)
@@ -66,23 +88,44 @@ class Tool:
 
     @property
     def usage(self) -> str:
-        if len(self.parameters) == 1:
-            only = self.parameters[0]
+        shown = [p.replace(annotation=_without_description(p.annotation)[0]) for p in self.parameters]
+        if len(shown) == 1:
+            only = shown[0]
             inside = only.name if only.annotation in (str, only.empty) else str(only)
         else:
-            inside = "{" + ", ".join(str(p).replace(p.name, json.dumps(p.name), 1) for p in self.parameters) + "}"
+            inside = "{" + ", ".join(str(p).replace(p.name, json.dumps(p.name), 1) for p in shown) + "}"
         return f"<{self.name}>{inside}</{self.name}>"
 
     @property
-    def description(self) -> str:
-        source = self.function.func if isinstance(self.function, partial) else self.function
-        return f"{self.usage} {inspect.getdoc(source) or ''}".strip()
+    def _docstring(self) -> str:
+        return inspect.getdoc(self.function.func if isinstance(self.function, partial) else self.function) or ""
 
-    def read(self, text: str) -> dict[str, Any]:
-        """Returns the checked arguments, which may be a JSON object, or the plain value of the one that is needed."""
+    @property
+    def description(self) -> str:
+        described = [(p.name, _without_description(p.annotation)[1]) for p in self.parameters]
+        return " ".join([self.usage, self._docstring, *(f"{name}: {text}" for name, text in described if text)]).strip()
+
+    @cached_property
+    def schema(self) -> ToolSchema:
+        """The tool in OpenAI's form. Parameters are described by `Annotated`, or under the docstring's `Args:`."""
+        try:
+            parameters = self._arguments.model_json_schema(schema_generator=_WithoutTitles)
+        except PydanticUserError:
+            raise UserError(f"The tool {self.name} has a type that JSON Schema cannot describe; change it.") from None
+        summary, *sections = _SECTION.split(self._docstring)
+        arguments = dict(zip(sections[::2], sections[1::2])).get("Args", "")
+        listed = {name: text for _, name, text in _ARGUMENT.findall(arguments)}
+        for p in self.parameters:
+            if text := _without_description(p.annotation)[1] or " ".join(listed.get(p.name, "").split()):
+                parameters["properties"][p.name].setdefault("description", text)
+        kept = {key: parameters[key] for key in ("type", "properties", "required", "$defs") if key in parameters}
+        return {"type": "function", "function": {"name": self.name, "description": summary.strip(), "parameters": kept}}
+
+    def read(self, text: str, native: bool = False) -> dict[str, Any]:
+        """Returns the checked arguments: a JSON object, or between tags, the plain value of the one that is needed."""
         text = fenced[1].strip() if (fenced := _FENCED.fullmatch(text)) else text
         try:
-            checked = self._validate(text)
+            checked = self._arguments.model_validate_json(text or "{}") if native else self._validate(text)
         except ValidationError as error:
             problem = error.errors()[0]
             where = ".".join(map(str, problem["loc"])) or "the arguments"
@@ -111,7 +154,8 @@ class Tool:
                 raise
         return self._arguments.model_validate_json(to_json({needed[0]: value}))
 
-    async def run(self, arguments: dict[str, Any], task: Task) -> str:
+    async def run(self, arguments: dict[str, Any], task: Task, state: EpisodeState) -> str:
         """Returns the result as text; anything but a string becomes JSON."""
-        result = await call(self.function, **arguments, **({TASK_PARAMETER: deepcopy(task)} if self.wants_task else {}))
+        hidden: dict[str, Any] = {TASK_PARAMETER: deepcopy(task)} if self.wants_task else {}
+        result = await call(self.function, **arguments, **hidden, **dict.fromkeys(self.wants_state, state))
         return result if isinstance(result, str) else to_json(result, fallback=str, bytes_mode="base64").decode()

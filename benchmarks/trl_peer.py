@@ -27,7 +27,7 @@ from abbel_cli.util.hashing import derive_seed
 
 PROMPT_TOKENS, GROUP, MAX_REPLY_TOKENS = 400, 8, 256
 _IDS, _END = 256, "<end>"
-ROWS_PER_PASS = {"cpu": 4, "mps": 8, "cuda": 32}
+ROWS_PER_PASS = {"cpu": 4, "mps": 8, "cuda": 8}
 
 
 def digit_tokenizer(end: int) -> PreTrainedTokenizerFast:

@@ -23,7 +23,7 @@ from abbel_cli.models.defaults import default_model, random_model
 from abbel_cli.models.machine import GIB, Machine
 from abbel_cli.models.memory_plan import MemoryPlan
 from abbel_cli.models.source import ModelSource
-from abbel_cli.runs.plan import check_fit, default_rank, training_memory
+from abbel_cli.runs.plan import check_fit, default_rank, path_notes, training_memory
 from abbel_cli.util.progress import Progress
 
 _SHOWN = ("rollout_s", "sync_s", "update_s", "step_s", "batch_tokens", "computed_tokens", "logprob_gap")
@@ -124,7 +124,12 @@ def open_bench(options: BenchSettings) -> Iterator[BenchSetup]:
     machine = Machine.detect(options.precision)
     tasks = max((options.episodes or 32) // 2, 1)
     settings = TrainSettings(
-        lr=1e-6, max_prompt_tokens=512, tasks_per_step=tasks, compile=options.compile, staleness=options.staleness
+        engine=options.engine,
+        lr=1e-6,
+        max_prompt_tokens=512,
+        tasks_per_step=tasks,
+        compile=options.compile,
+        staleness=options.staleness,
     )
     with TemporaryDirectory(prefix="abbel-") as folder:
         source = (
@@ -135,7 +140,7 @@ def open_bench(options: BenchSettings) -> Iterator[BenchSetup]:
         rank = default_rank(source, machine, settings) if options.lora_rank is None else options.lora_rank
         memory_plan = training_memory(source, machine, settings, rank)
         check_fit(memory_plan)
-        yield BenchSetup(options, memory_plan, choose_engine(options.engine, machine), settings)
+        yield BenchSetup(options, memory_plan, choose_engine(options.engine, machine, rank), settings)
 
 
 async def time_steps(
@@ -144,6 +149,9 @@ async def time_steps(
     """Returns each step's figures, on a stack that is loaded for them."""
     progress.begin("Loading the model")
     with open_hybrid_engine(setup.engine, setup.memory_plan, setup.settings) as hybrid:
+        plan = setup.memory_plan
+        for note in path_notes(plan.source, plan.context, plan.machine) + hybrid.notes:
+            progress.note(note)
         hybrid.sync()
         await anext(replay_steps(hybrid, [setup.warm_up()]))
         progress.begin("Timing", len(works))

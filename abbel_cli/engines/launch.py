@@ -13,17 +13,28 @@ from abbel_cli.engines.sampler import Backend, Sampler
 from abbel_cli.engines.tensor_parallel import TensorParallelBackend
 from abbel_cli.engines.vllm import VllmBackend
 from abbel_cli.models.machine import Machine
-from abbel_cli.models.memory_plan import MemoryPlan
+from abbel_cli.models.memory_plan import HELPER_CACHE_SHARE, MemoryPlan
 from abbel_cli.models.source import ModelSource
 from abbel_cli.util.errors import UserError, require
 
 
-def choose_engine(wanted: str, machine: Machine) -> str:
+def choose_engine(wanted: str, machine: Machine, lora_rank: int = 0) -> str:
+    serves = not (lora_rank and machine.has_gpu and machine.precision == "fp32")
     if wanted == "auto":
-        return "vllm" if machine.has_gpu and importlib.util.find_spec("vllm") else "embedded"
+        return "vllm" if machine.has_gpu and serves and importlib.util.find_spec("vllm") else "embedded"
     if wanted == "vllm":
         require("vllm", "vllm")
+        if not serves:
+            raise UserError("vLLM's LoRA kernels take no fp32; use --engine embedded, or bf16 on a card that has it.")
     return wanted
+
+
+def engine_notes(wanted: str, machine: Machine, lora_rank: int) -> list[str]:
+    """Returns a sentence if a GPU gets the embedded engine unasked."""
+    if wanted != "auto" or not machine.has_gpu or choose_engine(wanted, machine, lora_rank) == "vllm":
+        return []
+    cause = "vLLM's LoRA kernels take no fp32" if choose_engine(wanted, machine) == "vllm" else "vLLM is not installed"
+    return [f"{cause}, so the embedded engine samples, which on a GPU is several times slower."]
 
 
 def split_engine(
@@ -57,11 +68,12 @@ def open_sampler(
         backend = EmbeddedBackend(
             memory_plan.source,
             memory_plan.machine,
-            memory_plan.cache // memory_plan.cache_per_token,
+            min(memory_plan.cache // memory_plan.cache_per_token, memory_plan.cache_tokens),
             memory_plan.compile,
+            context,
         )
     try:
-        yield Sampler(backend)
+        yield Sampler(backend, shares_by_time=memory_plan.machine.has_gpu)
     finally:
         backend.close()
         memory_plan.machine.release_memory()
@@ -73,6 +85,6 @@ def open_helper(model: str | ModelSource, machine: Machine | None = None) -> Ite
     source = ModelSource.find(model) if isinstance(model, str) else model
     chat = ChatFormat(source.folder, source.name)
     with open_sampler(
-        "embedded", MemoryPlan(source, machine or Machine.detect(), cache_share=0.05), source.context
+        "embedded", MemoryPlan(source, machine or Machine.detect(), cache_share=HELPER_CACHE_SHARE), source.context
     ) as sampler:
         yield LocalEngine(sampler, chat)

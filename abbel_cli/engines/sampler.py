@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
+from time import perf_counter
 from typing import TYPE_CHECKING, Protocol
+from weakref import WeakKeyDictionary
 
 from abbel_cli.util.errors import AbbelError, first_line
 
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
 
 # Turns of the event loop that episodes get after a step, so that their next calls join the very next one.
 _SETTLE_TURNS = 8
+_BUSY = WeakKeyDictionary[asyncio.AbstractEventLoop, dict["Sampler", float]]()
+"""The seconds for which each sampler with work has had the device. The one that has had the least goes next."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class Backend(Protocol):
     """Token ids in and out. After any change of weights, nothing computed under the old ones is reused."""
 
     context: int
+    notes: list[str]
+    """Each slower path that it has had to take."""
 
     def add(self, key: int, request: Request) -> None: ...
 
@@ -49,7 +55,13 @@ class Backend(Protocol):
         """Advances every request a little, and returns those that finished."""
         ...
 
-    def load_weights(self, weights: Iterable[tuple[str, "Tensor"]]) -> None: ...
+    def weights(self) -> list["Tensor"]:
+        """Returns its own tensors, in its own layout, for a learner to read. It must not sleep while they are held."""
+        ...
+
+    def load_weights(self, weights: Iterable[tuple[str, "Tensor"]]) -> None:
+        """Takes weights under the names of transformers' modules."""
+        ...
 
     def load_model(self, source: "ModelSource") -> None:
         """Takes the weights of a saved model of the same shape."""
@@ -64,7 +76,7 @@ class Backend(Protocol):
     def clear_cache(self) -> None: ...
 
     def sleep(self) -> None:
-        """Lends memory to the learner, until `wake`."""
+        """Lends memory to the learner, until `wake`. One that serves no adapters may need `load_weights` then."""
 
     def wake(self) -> None: ...
 
@@ -74,8 +86,9 @@ class Backend(Protocol):
 class Sampler:
     """Drives a backend from the event loop for as long as any request waits."""
 
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+    def __init__(self, backend: Backend, shares_by_time: bool = False) -> None:
+        """Samplers on one loop take turns, which is repeatable. With `shares_by_time` they get equal time instead."""
+        self.backend, self.shares_by_time = backend, shares_by_time
         self._waiting: dict[int, asyncio.Future[SampledTokens]] = {}
         self._keys = count()
         self._pump: asyncio.Task[None] | None = None
@@ -93,13 +106,19 @@ class Sampler:
                 self.backend.abort(key)
 
     async def _run(self) -> None:
+        busy = _BUSY.setdefault(asyncio.get_running_loop(), {}) if self.shares_by_time else {}
+        busy[self] = min(busy.values(), default=0.0)
         try:
             while True:
                 for _ in range(_SETTLE_TURNS):
                     await asyncio.sleep(0)
                 if not self._waiting:
                     return
-                for key, completion in self.backend.step().items():
+                if busy[self] > min(busy.values()):
+                    continue
+                began, finished = perf_counter(), self.backend.step()
+                busy[self] += perf_counter() - began
+                for key, completion in finished.items():
                     if (future := self._waiting.pop(key, None)) and not future.done():
                         future.set_result(completion)
         except Exception as error:
@@ -109,3 +128,5 @@ class Sampler:
                 if not future.done():
                     future.set_exception(failure)
             self._waiting.clear()
+        finally:
+            del busy[self]

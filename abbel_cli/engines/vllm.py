@@ -3,22 +3,28 @@
 import gc
 import logging
 import os
-from collections.abc import Iterable
-from itertools import count
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack
+from itertools import count, groupby
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
 
 from abbel_cli.engines.sampler import Request, SampledTokens
-from abbel_cli.models.memory_plan import MemoryPlan
+from abbel_cli.models.adapters import lora_layers
+from abbel_cli.models.memory_plan import STATES_PER_CALL, MemoryPlan
 from abbel_cli.models.source import ModelSource
 from abbel_cli.util.errors import UserError
 from abbel_cli.util.process import undo_after_call
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_MOST_CALLS = 256
+_COMPILES = torch.__version__ >= "2.14"
 _VARIABLES = {"VLLM_LOGGING_LEVEL": "WARNING", "VLLM_LOGGING_STREAM": "ext://sys.stderr", "VLLM_NO_USAGE_STATS": "1"}
 
 
@@ -33,10 +39,69 @@ def _is_no_warmup_warning(record: logging.LogRecord) -> bool:
     return record.msg != "Chat template warmup failed"
 
 
+def engine_options(plan: MemoryPlan, context: int, adapters: int, sleeps: bool) -> dict[str, Any]:
+    """Returns the arguments of vLLM's `LLM`."""
+    source, machine = plan.source, plan.machine
+    # A recurrent state is as large as a block of keys and values, and every call in flight needs its own.
+    per_call = STATES_PER_CALL * plan.state_bytes
+    cache = max(plan.cache, (context + 256) * plan.cache_per_token + 2 * per_call)
+    options: dict[str, Any] = {
+        "model": str(source.folder),
+        "load_format": "dummy" if source.random_weights else "safetensors",
+        "dtype": str(machine.dtype).removeprefix("torch."),
+        "seed": 0,
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",
+        "logprobs_mode": "processed_logprobs",
+        "enable_prefix_caching": True,
+        "max_model_len": context,
+        "max_num_seqs": min(plan.calls, _MOST_CALLS, cache // per_call) if per_call else _MOST_CALLS,
+        "tensor_parallel_size": plan.tensor_parallel,
+        "kv_cache_memory_bytes": cache,
+    }
+    if source.config.get_text_config() is not source.config:
+        options["language_model_only"] = True
+        if (
+            source.skeleton.config.get_text_config() is source.skeleton.config
+        ):  # The learner holds the text model alone.
+            options["hf_overrides"] = {"architectures": [type(source.skeleton).__name__]}
+    if plan.lora_rank:
+        options |= {"enable_lora": True, "max_lora_rank": served_rank(plan.lora_rank), "max_loras": adapters}
+        if any(".experts" in name for name, _ in source.skeleton.named_parameters()):
+            # Experts get no adapter, so they need not take vLLM's slower kernels for one.
+            names = {name.rpartition(".")[2] for name in lora_layers(source.skeleton)}
+            options["lora_target_modules"] = sorted(names)
+    if machine.ranks.size > 1:
+        options["distributed_executor_backend"] = "external_launcher"
+    # vLLM wants this share of the device's whole memory to be free.
+    options["gpu_memory_utilization"] = min(plan.engine, 0.9 * machine.memory) / machine.capacity
+    if not machine.has_gpu:
+        return options | {"enforce_eager": True, "block_size": 32}
+    # vLLM's compiler needs the torch that it pins. CUDA graphs over prefills too pay on any version.
+    compiled = {} if _COMPILES else {"mode": 0}
+    return options | {"compilation_config": {"cudagraph_mode": "FULL", **compiled}, "enable_sleep_mode": sleeps}
+
+
+def _adapting_fused_layers() -> AbstractContextManager[Any]:
+    """Has vLLM adapt a `qkv_proj` that is one layer in the checkpoint too, as Phi-3's is. It would pass over it."""
+    from vllm.lora import model_manager
+
+    known = model_manager.process_packed_modules_mapping
+    fused = {name: [name] for name in ("qkv_proj", "gate_up_proj")}
+    return patch.object(model_manager, "process_packed_modules_mapping", lambda *a, **k: fused | known(*a, **k))
+
+
 class VllmBackend:
     def __init__(self, memory_plan: MemoryPlan, context: int, adapters: int = 1, sleeps: bool = False) -> None:
         source, machine = memory_plan.source, memory_plan.machine
-        self.context, self._sleeps, self.ranks = min(context, source.context), sleeps, machine.ranks
+        self.context, self.ranks, self._source = min(context, source.context), machine.ranks, source
+        # Where all weights are trained, the next sync overwrites them, so they need no copy on the host.
+        self._sleep_level = 0 if not sleeps else 1 if memory_plan.lora_rank else 2
+        self.notes = []
+        if machine.has_gpu and not _COMPILES:
+            self.notes.append(
+                "vLLM runs without its compiled kernels, which need torch 2.14; it keeps its CUDA graphs."
+            )
         variables = {name: value for name, value in _VARIABLES.items() if name not in os.environ}
         variables["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # Weights are handed over in memory.
         (patched := patch.dict(os.environ, variables)).start()
@@ -44,35 +109,10 @@ class VllmBackend:
         from vllm import LLM
 
         logging.getLogger("vllm.renderers.base").addFilter(_is_no_warmup_warning)
-        options: dict[str, Any] = {}
-        if memory_plan.lora_rank:
-            options |= {"enable_lora": True, "max_lora_rank": served_rank(memory_plan.lora_rank), "max_loras": adapters}
-        if not machine.has_gpu:
-            options |= {"enforce_eager": True, "block_size": 32}
-        else:
-            # vLLM's compiler needs the torch that it pins. CUDA graphs over prefills too pay on any version.
-            compiled = {} if torch.__version__ >= "2.14" else {"mode": 0}
-            options |= {"compilation_config": {"cudagraph_mode": "FULL", **compiled}, "enable_sleep_mode": sleeps}
-        if self.ranks.size > 1:
-            options["distributed_executor_backend"] = "external_launcher"
         if not source.random_weights:
             source.weight_files()
-        self._llm = LLM(
-            str(source.folder),
-            load_format="dummy" if source.random_weights else "safetensors",
-            dtype=str(machine.dtype).removeprefix("torch."),
-            seed=0,
-            skip_tokenizer_init=True,
-            generation_config="vllm",
-            logprobs_mode="processed_logprobs",
-            enable_prefix_caching=True,
-            max_model_len=self.context,
-            max_num_seqs=256,
-            tensor_parallel_size=memory_plan.tensor_parallel,
-            kv_cache_memory_bytes=max(memory_plan.cache, (self.context + 256) * memory_plan.cache_per_token),
-            gpu_memory_utilization=min(memory_plan.engine / machine.memory, 0.9),
-            **options,
-        )
+        with _adapting_fused_layers():
+            self._llm = LLM(**engine_options(memory_plan, self.context, adapters, sleeps))
         self._engine = self._llm.llm_engine
         self._adapters: dict[str, Any] = {}
         self._adapter_ids = count(1)
@@ -115,12 +155,21 @@ class VllmBackend:
                 )
         return finished
 
+    def weights(self) -> list[Tensor]:
+        return self._llm.apply_model(lambda model: list(model.parameters()))[0]
+
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(weights)})
-        self.clear_cache()
+        # vLLM reads a checkpoint's names and shapes, in which experts, for one, lie apart. A layer converts at a time.
+        layers = groupby(weights, lambda item: re.split(r"(?<=\d)\.", item[0])[0])
+        converted = (revert_weight_conversion(self._source.skeleton, dict(layer)) for _, layer in layers)
+        self._reload(item for layer in converted for item in layer.items())
 
     def load_model(self, source: ModelSource) -> None:
-        self.load_weights(source.tensors())
+        self._reload(source.tensors())
+
+    def _reload(self, stored: Iterator[tuple[str, Tensor]]) -> None:
+        self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": stored})
+        self.clear_cache()
 
     def load_adapter(self, name: str, folder: Path) -> None:
         from vllm.lora.request import LoRARequest
@@ -138,21 +187,21 @@ class VllmBackend:
             raise RuntimeError("vLLM kept its prefix cache, so it would sample from old weights")
 
     def sleep(self) -> None:
-        if self._sleeps:
-            self._engine.sleep(level=1, mode="keep")
+        if self._sleep_level:
+            self._engine.sleep(level=self._sleep_level, mode="keep")
 
     def wake(self) -> None:
-        if self._sleeps:
+        if self._sleep_level:
             torch.cuda.empty_cache()
             self._engine.wake_up()
 
     def close(self) -> None:
-        if self.ranks.size > 1:  # vLLM destroys every process group as it goes, the ranks' own included.
-            self.ranks.on_exit.callback(self._shut_down)
-        else:
-            self._shut_down()
+        from vllm.v1.engine import core
 
-    def _shut_down(self) -> None:
-        self._engine.engine_core.shutdown()
+        with ExitStack() as stack:
+            if self.ranks.size > 1:  # vLLM would destroy every process group as it goes, the ranks' own included.
+                self.ranks.on_exit.callback(core.cleanup_dist_env_and_memory)
+                stack.enter_context(patch.object(core, "cleanup_dist_env_and_memory"))
+            self._engine.engine_core.shutdown()
         del self._engine, self._llm
         gc.collect()

@@ -7,6 +7,7 @@ from abbel_cli.engines.agreement import Scores, engine_logprobs, probe_tokens, r
 from abbel_cli.engines.sampler import Sampler
 from abbel_cli.models.adapters import read_adapter
 from abbel_cli.models.machine import Machine
+from abbel_cli.models.rope import hold_rope
 from abbel_cli.runs.models import ModelUnderTest
 
 
@@ -39,6 +40,7 @@ class EngineCheck:
     @torch.no_grad()
     def _stock_logprobs(self, subject: ModelUnderTest, adapted: bool, probe: Tokens) -> list[float]:
         model = subject.base.load(self.machine.dtype, torch.device("cpu"))
+        hold_rope(model, self.sampler.backend.context)
         for name, (down, up) in read_adapter(subject.adapter.folder).items() if subject.adapter and adapted else ():
             matrices = down.to(model.dtype).T, up.to(model.dtype).T
             model.get_submodule(name).register_forward_hook(

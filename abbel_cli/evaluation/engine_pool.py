@@ -7,12 +7,13 @@ from abbel_cli.agent.players import ModelPlayer
 from abbel_cli.core.engine import Engine
 from abbel_cli.core.settings import EvalSettings
 from abbel_cli.engines.clients import Clients
-from abbel_cli.engines.launch import choose_engine, open_sampler, split_engine
+from abbel_cli.engines.launch import choose_engine, engine_notes, open_sampler, split_engine
 from abbel_cli.engines.local import LocalEngine
 from abbel_cli.engines.sampler import Sampler
 from abbel_cli.evaluation.engine_check import EngineCheck
 from abbel_cli.models.machine import Machine
 from abbel_cli.models.memory_plan import MemoryPlan
+from abbel_cli.models.rope import short_rope_limit
 from abbel_cli.models.source import ModelSource
 from abbel_cli.runs.models import ModelUnderTest
 from abbel_cli.util.errors import UserError
@@ -70,14 +71,16 @@ class EnginePool(ExitStack):
         return engine.with_adapter(None)
 
     async def _sampler_for(self, subject: ModelUnderTest, settings: EvalSettings) -> Sampler:
-        base, machine = subject.base, Machine.detect(settings.precision, self.clients.ranks)
-        kind = choose_engine(settings.engine, machine)
+        base, machine = subject.base, Machine.detect(settings.precision)
+        kind = choose_engine(settings.engine, machine, self.lora_rank)
         compile = settings.compiles_for(settings.episodes)
-        limits = (self.lora_rank, self.context) if kind == "vllm" else compile
+        is_long = self.context > (short_rope_limit(base.config) or self.context)
+        limits = (self.lora_rank, self.context) if kind == "vllm" else (compile, is_long)
         if (wanted := (kind, machine.dtype, base.architecture, limits)) != self._started:
             if self._started and self._started[2] != base.architecture:
                 self.clients.progress.note(f"{base.name} is another base model, so it gets an engine of its own.")
             self.close()
+            machine = Machine.detect(settings.precision, self.clients.ranks)  # With what the last engine has freed.
             share = min(max(0.8 - MemoryPlan(base, machine).weights / machine.memory, 0.1), 0.4)
             memory_plan = MemoryPlan(
                 base, machine, self.lora_rank, cache_tokens=256 * self.context, cache_share=share, compile=compile
@@ -86,6 +89,8 @@ class EnginePool(ExitStack):
                 memory_plan, kind, settings.tensor_parallel, lambda b: b.engine < 0.9 * machine.memory
             )
             self._sampler = self.enter_context(open_sampler(kind, memory_plan, self.context, ADAPTERS_AT_ONCE))
+            for note in engine_notes(settings.engine, machine, self.lora_rank) + self._sampler.backend.notes:
+                self.clients.progress.note(note)
             self._started, self._loaded = wanted, None
             self._check = EngineCheck(self._sampler, machine) if kind == "vllm" else None
         elif base != self._loaded:

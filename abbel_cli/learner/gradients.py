@@ -14,7 +14,7 @@ from abbel_cli.learner.objective import CLIP, Objective, kl_estimate, old_logpro
 from abbel_cli.learner.packing import PrefixTree, TrainingSample, chain, pack, partition, shared_prompt
 from abbel_cli.learner.policy import Policy
 from abbel_cli.learner.tree_attention import SharedPrefix
-from abbel_cli.models.memory_plan import HEAD_LOGITS
+from abbel_cli.models.memory_plan import head_logits
 from abbel_cli.util.errors import AbbelError
 
 _SMALLEST_MICRO_BATCH = 256
@@ -33,10 +33,10 @@ class GradientAccumulator:
         self.policy, self.objective, self.device = policy, objective, policy.machine.device
         self.micro_batch_tokens, self.stored_tokens, self.lanes = micro_batch_tokens, stored_tokens, lanes
         self.ranks = policy.machine.ranks
-        self.head = ChunkedHead(objective.temperature, HEAD_LOGITS[self.device.type])
+        self.head = ChunkedHead(objective.temperature, head_logits(policy.machine))
         if policy.compiled:
             with threads_per_lane(lanes):
-                self.head.compile(policy.source.config.vocab_size, policy.machine)
+                self.head.compile(policy.source.config.get_text_config().vocab_size, policy.machine)
                 # Lanes cannot compile, so every graph is made now. A GPU may have no room while its engine is awake.
                 if not policy.machine.has_gpu:
                     self._add(list(pack([TrainingSample(_REHEARSAL, 1.0)], 0, self.device)), 0.0)
@@ -61,7 +61,7 @@ class GradientAccumulator:
             raise AbbelError(f"Rank {self.ranks.rank} ran out of memory in an update; {advice}.") from None
         if tokens <= _SMALLEST_MICRO_BATCH and not self.stored_tokens:
             raise AbbelError("One call does not fit in memory; lower --max-prompt-tokens, or use LoRA.") from None
-        self.stored_tokens = tokens // 2 if tokens > _SMALLEST_MICRO_BATCH else 0
+        self.stored_tokens = min(self.stored_tokens, tokens // 2) if tokens > _SMALLEST_MICRO_BATCH else 0
         self.micro_batch_tokens = max(tokens // 2, _SMALLEST_MICRO_BATCH)
 
     def _shared_prompt(self, samples: Sequence[TrainingSample]) -> list[int]:

@@ -1,12 +1,13 @@
 """The output head, a chunk of tokens at a time, so that its memory does not grow with the micro-batch."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from abbel_cli.learner.packing import Targets
+from abbel_cli.models.attention import soft_cap
 from abbel_cli.models.compiling import compile_failure, compiled
 from abbel_cli.models.machine import Machine
 
@@ -14,6 +15,16 @@ _TRIAL_ROWS = 256
 
 LossOf = Callable[[slice, Tensor, Tensor], Tensor]
 """The summed loss of a slice of the targets, given their log-probabilities and entropies."""
+
+
+class Projection(NamedTuple):
+    """The output matrix, and any soft cap on its logits."""
+
+    matrix: Tensor
+    cap: float | None = None
+
+    def __call__(self, hidden_RC: Tensor) -> Tensor:
+        return soft_cap(hidden_RC @ self.matrix.T, self.cap)
 
 
 def _log_softmax(logits_RV: Tensor, temperature: float) -> Tensor:
@@ -74,16 +85,24 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, input: Tensor, weight: Tensor | None, head: "ChunkedHead", targets: Targets, loss_of: LossOf
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor | None,
+        cap: float | None,
+        head: "ChunkedHead",
+        targets: Targets,
+        loss_of: LossOf,
     ) -> Tensor:
         total, input_grad = input.new_zeros((), dtype=torch.float32), torch.empty_like(input)
         weight_grad = None
-        for rows, entries, logits in head.logits(input, weight, targets):
+        for rows, entries, logits in head.logits(input, None if weight is None else Projection(weight, cap), targets):
             with torch.enable_grad():
                 read, token = targets.read[entries] - rows.start, targets.token[entries]
                 loss = loss_of(entries, *head.stats(logits.requires_grad_(), read, token, head.temperature))
                 (grad,) = torch.autograd.grad(loss, logits)
             total += loss
+            if cap:
+                grad *= 1 - (logits.detach() / cap).square()
             input_grad[rows] = grad if weight is None else grad @ weight
             if ctx.needs_input_grad[1]:
                 part = grad.T @ input[rows]
@@ -94,7 +113,7 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         grads, ctx.grads = ctx.grads, None
-        return (*(grad if grad is None else grad.mul_(scale) for grad in grads), None, None, None)
+        return (*(grad if grad is None else grad.mul_(scale) for grad in grads), None, None, None, None)
 
 
 class ChunkedHead:
@@ -120,14 +139,16 @@ class ChunkedHead:
         if not compile_failure(results):
             self.compiled, self.chunk_logits = True, 2 * self.chunk_logits
 
-    def logits(self, input: Tensor, weight: Tensor | None, targets: Targets) -> Iterator[tuple[slice, slice, Tensor]]:
-        vocabulary = input.shape[1] if weight is None else len(weight)
+    def logits(
+        self, input: Tensor, weight: Projection | None, targets: Targets
+    ) -> Iterator[tuple[slice, slice, Tensor]]:
+        vocabulary = input.shape[1] if weight is None else len(weight.matrix)
         for rows, entries in _chunks(targets, len(input), self.chunk_logits // vocabulary):
             # A model that bans a token with -inf would make its share of the entropy 0 * inf.
-            yield rows, entries, input[rows].clamp(min=-1e9) if weight is None else input[rows] @ weight.T
+            yield rows, entries, input[rows].clamp(min=-1e9) if weight is None else weight(input[rows])
 
     @torch.no_grad()
-    def logprobs(self, input: Tensor, weight: Tensor | None, targets: Targets) -> Tensor:
+    def logprobs(self, input: Tensor, weight: Projection | None, targets: Targets) -> Tensor:
         parts = []
         for rows, entries, logits in self.logits(input, weight, targets):
             read, token = targets.read[entries] - rows.start, targets.token[entries]
@@ -137,7 +158,7 @@ class ChunkedHead:
                 parts.append(_log_softmax(logits, self.temperature)[read, token])
         return torch.cat(parts)
 
-    def linearized(self, input: Tensor, weight: Tensor | None, targets: Targets, loss_of: LossOf) -> LossOf:
+    def linearized(self, input: Tensor, weight: Projection | None, targets: Targets, loss_of: LossOf) -> LossOf:
         """Returns a loss that can be taken a chunk at a time, with the gradient of one that needs all the targets."""
         with torch.no_grad():
             chunks = [
@@ -148,5 +169,5 @@ class ChunkedHead:
         on_logprob, on_entropy = torch.autograd.grad(loss_of(slice(None), *stats), stats, materialize_grads=True)
         return lambda entries, logprob, entropy: logprob @ on_logprob[entries] + entropy @ on_entropy[entries]
 
-    def loss(self, input: Tensor, weight: Tensor | None, targets: Targets, loss_of: LossOf) -> Tensor:
-        return _ChunkedLoss.apply(input, weight, self, targets, loss_of)
+    def loss(self, input: Tensor, weight: Projection | None, targets: Targets, loss_of: LossOf) -> Tensor:
+        return _ChunkedLoss.apply(input, *(weight or (None, None)), self, targets, loss_of)

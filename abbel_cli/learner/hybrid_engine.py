@@ -58,6 +58,11 @@ class HybridEngine:
     adapter: str | None = None
     """The one that requests must carry to sample from the learner's weights."""
 
+    @property
+    def notes(self) -> list[str]:
+        """A sentence for each slower path that the learner or the engine has had to take."""
+        return self.learner.policy.notes + self.sampler.backend.notes
+
     def backward(self, samples: Sequence[TrainingSample]) -> Update:
         """Computes the gradient. The engine lends its memory until `step`."""
         self.sampler.backend.sleep()
@@ -76,18 +81,19 @@ class HybridEngine:
 @contextmanager
 def open_hybrid_engine(engine: str, memory_plan: MemoryPlan, settings: TrainSettings) -> Iterator[HybridEngine]:
     sleeps = engine == "vllm" and memory_plan.must_sleep()
-    context = settings.context * (2 if settings.grader else 1)  # A grader may score more text than any call holds.
     objective = Objective(
         settings.loss_function, settings.kl_coef, settings.entropy_coef, settings.temperature, settings.staleness > 0
     )
     with (
         TemporaryDirectory(prefix="abbel-") as scratch,
-        open_sampler(engine, memory_plan, context, settings.staleness + 1, sleeps) as sampler,
+        open_sampler(engine, memory_plan, memory_plan.context, settings.staleness + 1, sleeps) as sampler,
     ):
-        learner = build_learner(memory_plan, settings, objective, sleeps)
-        yield HybridEngine(
-            learner, sampler, WeightSync(learner.policy, sampler.backend, Path(scratch), settings.staleness)
-        )
+        source, machine, backend = memory_plan.source, memory_plan.machine, sampler.backend
+        if source.random_weights and memory_plan.lora_rank:  # vLLM has drawn others.
+            backend.load_weights(source.load(machine.dtype, torch.device("cpu")).state_dict().items())
+        served = backend.weights() if memory_plan.shares_weights and not sleeps else ()
+        learner = build_learner(memory_plan, settings, objective, sleeps, served)
+        yield HybridEngine(learner, sampler, WeightSync(learner.policy, backend, Path(scratch), settings.staleness))
 
 
 _NEGATED_ROWS = 256
@@ -95,9 +101,11 @@ _ADAPTER_SCALE = 0.1
 
 
 async def check_sync(hybrid: HybridEngine, chat: ChatFormat) -> None:
-    """Checks the sync, before any stored state is loaded. The learner is left as it was; the engine is not."""
+    """Checks sleep and the sync, before any stored state is loaded. It leaves the learner as it was, not the engine."""
     policy, probe = hybrid.learner.policy, probe_tokens(chat, hybrid.sampler.backend.context)
     before = await _scores(hybrid, probe)
+    hybrid.sampler.backend.sleep()
+    hybrid.sampler.backend.wake()
     with _perturbed(policy):
         hybrid.sync()
         after = await _scores(hybrid, probe)

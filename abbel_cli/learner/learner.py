@@ -98,12 +98,27 @@ class Learner:
         )
 
 
-def build_learner(plan: MemoryPlan, settings: TrainSettings, objective: Objective, sleeps: bool) -> Learner:
-    """Loads the policy and its optimizer. `sleeps` says that no engine holds memory during updates."""
+def build_learner(
+    plan: MemoryPlan, settings: TrainSettings, objective: Objective, sleeps: bool, served: Sequence[torch.Tensor] = ()
+) -> Learner:
+    """Loads the policy and its optimizer. `sleeps` says that no engine holds memory during updates.
+
+    `served` holds the engine's weights, where the policy is to share them.
+    """
     seed, stored = derive_seed(settings.seed, "adapter"), plan.stored_tokens(sleeps)
     lanes = 1 if settings.micro_batch_tokens else plan.lanes
     with threads_per_lane(lanes):
-        policy = Policy(plan.source, plan.machine, plan.lora_rank, objective.kl_coef > 0, seed, plan.compile)
+        policy = Policy(
+            plan.source,
+            plan.machine,
+            plan.lora_rank,
+            objective.kl_coef > 0,
+            seed,
+            plan.compile,
+            settings.lora_alpha,
+            plan.context,
+            served,
+        )
     optimizer = Optimizer(
         policy.trainable(), settings.lr or 0.0, settings.weight_decay, settings.max_grad_norm, policy.machine.ranks
     )

@@ -1,6 +1,6 @@
 """The model being trained, and its frozen reference. With several ranks, all must call each method together."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
@@ -8,27 +8,40 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from abbel_cli.core.records import Tokens
+from abbel_cli.learner.head import Projection
 from abbel_cli.learner.packing import PrefixTree, TrainingSample, chain, pack
 from abbel_cli.learner.sharding import shard, unshard
-from abbel_cli.learner.tree_attention import PrefixLayout, SharedPrefix, choose_layout
-from abbel_cli.models.adapters import save_model
+from abbel_cli.learner.tree_attention import BLOCKWISE, SharedPrefix, carries_state, choose_layout
+from abbel_cli.models.adapters import add_lora, save_model
 from abbel_cli.models.attention import Layout
 from abbel_cli.models.compiling import compile_failure
-from abbel_cli.models.layers import embed, hidden_states, is_packable, use_layouts
-from abbel_cli.models.machine import Machine
+from abbel_cli.models.layers import (
+    RunLayer,
+    hidden_states,
+    layer_kinds,
+    mixers,
+    run_compiled,
+    run_stock,
+    text_decoder,
+    use_layouts,
+)
+from abbel_cli.models.machine import GIB, Machine
+from abbel_cli.models.probe import PLAIN_UPDATE, probe
+from abbel_cli.models.rope import hold_rope
+from abbel_cli.models.sharing import share_weights
 from abbel_cli.models.source import ModelSource
 
 _TRIAL_TOKENS = 1024
 
-HeadInput = tuple[Tensor, Tensor | None]
-"""Hidden states and the output matrix, or, on the plain path, the logits and None."""
+HeadInput = tuple[Tensor, Projection | None]
+"""Hidden states and the output matrix, or else the logits and None."""
 Forward = Callable[[PrefixTree, SharedPrefix | None], HeadInput]
 
 
@@ -41,49 +54,96 @@ class Policy:
         reference: bool,
         seed: int = 0,
         compile: bool = False,
+        lora_alpha: float | None = None,
+        context: int = 0,
+        served: Sequence[Tensor] = (),
     ) -> None:
-        self.source, self.machine, self.packs = source, machine, is_packable(source.config)
-        self.model = self._load()
+        """Loads the model. `context` is the longest call, and `served` holds frozen weights that it need not copy."""
+        self.source, self.machine, self.probe = source, machine, probe(source)
+        self.notes: list[str] = []
+        """Each slower path that it has had to take on this device."""
+        self.model, self._recompute = self._load(context, served), False
+        self.packs = not self.probe.failure and self._carries_state()
         self.peft: Any = None
         if lora_rank:
-            config = LoraConfig(task_type="CAUSAL_LM", r=lora_rank, lora_alpha=lora_rank, target_modules="all-linear")
             with torch.random.fork_rng(devices=[]):
                 torch.manual_seed(seed)
-                self.peft = get_peft_model(self.model, config, autocast_adapter_dtype=False).eval()
+                self.peft = add_lora(self.model, lora_rank, lora_alpha or lora_rank)
         self._adapted = [layer for layer in self.model.modules() if isinstance(layer, BaseTunerLayer)]
-        self.attention, self._recompute = "stock", False
+        self.attention = "stock"
         if self.packs:
-            width = self.model.model.layers[0].self_attn.head_dim
-            self.attention, self._layout = choose_layout(machine.device, machine.dtype, width)
+            self.attention, self._layout = choose_layout(
+                machine.device, machine.dtype, frozenset(self.probe.attention.values())
+            )
+            if machine.has_gpu and self.attention == BLOCKWISE:
+                self.notes.append(
+                    "No variable-length kernel is right for this model and precision, so the update attends block by "
+                    "block: a kernel call for every 128 tokens, in place of one for each layer."
+                )
+        self._use_trees(self.model)
         self.compile_failure = compile_failure(self._layer_results) if compile and self.packs else None
         self.compiled = compile and self.packs and not self.compile_failure
+        if self.compile_failure:
+            self.notes.append(
+                f"Going on without compiled layers ({self.compile_failure}); an update takes about a third longer."
+            )
         for layer in self.model.modules():
             if isinstance(layer, GradientCheckpointingLayer):
                 layer.forward = partial(self._run_layer, layer.forward)
-        self._spread(self.model)
-        self.reference = self._spread(self._load().requires_grad_(False)) if reference and not lora_rank else self.model
+        self.reference = self._spread(self.model)
+        if reference and not lora_rank:
+            self.reference = self._spread(self._use_trees(self._load(context).requires_grad_(False)))
 
-    def _layer_results(self, compile: bool) -> list[Tensor]:
-        """Returns the output and gradients of a copy of the first layer, on made-up states."""
-        device = self.machine.device
-        layer = deepcopy(self.model.model.layers[0]).to(device)
-        tree = chain([0] * _TRIAL_TOKENS, device)
-        hidden, rotation = embed(self.model, tree.ids.to(self.model.device), tree.positions.to(self.model.device))
-        noise = torch.randn(2, *hidden.shape, generator=torch.Generator().manual_seed(0))
-        hidden, weights = noise.to(device, hidden.dtype)
-        leaves = [hidden.clone().requires_grad_(), *(weight for weight in layer.parameters() if weight.requires_grad)]
-        output = layer(leaves[0], [x.to(device) for x in rotation], self._layout(tree), compile)
-        inward, *own = torch.autograd.grad((output * weights).sum(), leaves)
-        return [output, inward, torch.cat([gradient.flatten() for gradient in own])]
+    def _load(self, context: int, served: Sequence[Tensor] = ()) -> PreTrainedModel:
+        machine = self.machine
+        on_host = machine.ranks.size > 1 or served
+        model = self.source.load(machine.dtype, torch.device("cpu") if on_host else machine.device)
+        if served and (copied := share_weights(model, served, machine.device)) > GIB / 4:
+            self.notes.append(
+                f"The engine lays some weights out in its own way, so {copied / GIB:.1f} GiB are held twice."
+            )
+        model.requires_grad_(False)  # A vision tower stays so.
+        for part in (text_decoder(model), model.get_output_embeddings()):
+            part.requires_grad_(True)
+        hold_rope(model, context)
+        return model
 
-    def _load(self) -> PreTrainedModel:
-        model = self.source.load(
-            self.machine.dtype, self.machine.device if self.machine.ranks.size == 1 else torch.device("cpu")
-        )
+    def _carries_state(self) -> bool:
+        machine, width = self.machine, self.source.config.get_text_config().hidden_size
+        copies = (deepcopy(mixer).to(machine.device) for mixer in mixers(self.model)[:1])
+        works = all(carries_state(mixer, width, machine.device, machine.dtype) for mixer in copies)
+        if not (works := all(machine.ranks.all_gather(works))):
+            self.notes.append(f"The recurrent layers' kernels cannot share a prefix here, so {PLAIN_UPDATE}.")
+        return works
+
+    def _use_trees(self, model: PreTrainedModel) -> PreTrainedModel:
         if self.packs:
             use_layouts(model)
             model.forward = partial(_packed_forward, model)
         return model
+
+    def _layer_results(self, compile: bool) -> list[Tensor]:
+        """Returns the output and gradients of a copy of each kind of layer, on made-up states."""
+        device, kinds, results = self.machine.device, layer_kinds(self.model), list[Tensor]()
+
+        def trial(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], layout: Layout) -> Tensor:
+            if layer in kinds:
+                noise = torch.randn(2, *args[0].shape, generator=torch.Generator().manual_seed(0))
+                hidden, weights = noise.to(device, args[0].dtype)
+                copy, (rest, kwargs) = (
+                    deepcopy(layer).to(device),
+                    tree_map_only(Tensor, lambda x: x.to(device), (args[1:], kwargs)),
+                )
+                leaves = [hidden.clone().requires_grad_(), *(w for w in copy.parameters() if w.requires_grad)]
+                output = (run_compiled if compile else run_stock)(copy, (leaves[0], *rest), kwargs, layout)
+                inward, *own = torch.autograd.grad((output * weights).sum(), leaves)
+                results.extend([output, inward, torch.cat([gradient.flatten() for gradient in own])])
+            return args[0]
+
+        tree = chain([0] * min(_TRIAL_TOKENS, self.source.context), device)
+        ids, positions = tree.ids.to(self.model.device), tree.positions.to(self.model.device)
+        hidden_states(self.model, ids, positions, self._layout(tree, None), trial)
+        return results
 
     def _spread(self, model: PreTrainedModel) -> PreTrainedModel:
         if self.machine.ranks.size > 1:
@@ -114,13 +174,15 @@ class Policy:
         finally:
             for layer in self._adapted:
                 layer._disable_adapters = False
+            if self.machine.ranks.size > 1:  # Only a backward pass would free its embedding and head.
+                self.reference.reshard()
 
     @torch.no_grad()
     def logprobs(self, tokens: Tokens) -> list[float]:
         """Returns the log-probabilities of one reply. It compiles nothing, and leaves sharded weights sharded."""
         tree = next(pack([TrainingSample(tokens, 0.0)], 0, self.machine.device))
         hidden, weight = self._pass(self.model, tree, None, compile=False)
-        logprobs = (hidden if weight is None else hidden @ weight.T).log_softmax(-1, dtype=torch.float32)
+        logprobs = (hidden if weight is None else weight(hidden)).log_softmax(-1, dtype=torch.float32)
         if self.machine.ranks.size > 1:
             self.model.reshard()
         return logprobs[tree.targets.read, tree.targets.token].tolist()
@@ -129,8 +191,10 @@ class Policy:
         self, model: PreTrainedModel, tree: PrefixTree, prefix: SharedPrefix | None, compile: bool = True
     ) -> HeadInput:
         if self.packs:
-            layout = PrefixLayout(prefix, self._layout(tree)) if prefix else self._layout(tree)
-            return model(tree, layout, compile and self.compiled), model.lm_head.weight
+            hidden = model(tree, self._layout(tree, prefix), run_compiled if compile and self.compiled else run_stock)
+            if (head := model.get_output_embeddings()).bias is not None:
+                return self.probe.logits(model, hidden), None
+            return self.probe.scaled(hidden), Projection(head.weight, self.probe.logit_cap)
         # One whole row through the stock model, whose head may cap or scale its logits.
         kept = len(tree) - int(tree.reads[0])
         logits = model(input_ids=tree.ids[None], use_cache=False, logits_to_keep=kept).logits
@@ -158,8 +222,8 @@ class Policy:
             save_model(self.model, folder, state)
 
 
-def _packed_forward(model: PreTrainedModel, tree: PrefixTree, layout: Layout, compile: bool) -> Tensor:
+def _packed_forward(model: PreTrainedModel, tree: PrefixTree, layout: Layout, run_layer: RunLayer) -> Tensor:
     new = slice(tree.prefix, None)
-    return hidden_states(model, tree.ids[new], tree.positions[new], layout, compile).index_select(
+    return hidden_states(model, tree.ids[new], tree.positions[new], layout, run_layer).index_select(
         0, tree.reads - tree.prefix
     )

@@ -1,14 +1,16 @@
 """Reads PEFT LoRA adapters, and writes plain models that stock transformers and vLLM load."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel
+from torch import Tensor, nn
+from transformers import Conv1D, GenerationConfig, PreTrainedModel
 
+from abbel_cli.models.layers import text_decoder
 from abbel_cli.models.source import ADAPTER_CONFIG, ModelSource
 from abbel_cli.util.errors import UserError
 
@@ -36,12 +38,35 @@ def read_adapter(folder: Path) -> dict[str, tuple[Tensor, Tensor]]:
     return {name.removeprefix("base_model.model."): pair for name, pair in pairs.items()}
 
 
+def lora_layers(model: PreTrainedModel) -> dict[str, Any]:
+    """Returns the layers that get an adapter: the text decoder's linear ones, so no experts and no vision tower."""
+    linear = {module for module in text_decoder(model).modules() if isinstance(module, nn.Linear | Conv1D)}
+    linear.discard(model.get_output_embeddings())
+    return {name: module for name, module in model.named_modules() if module in linear}
+
+
+def add_lora(model: PreTrainedModel, rank: int, alpha: float) -> Any:
+    """Adapts a model in place, and returns the PEFT model around it."""
+    from peft import LoraConfig, get_peft_model
+
+    names = list(lora_layers(model))
+    config = LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, target_modules=names)
+    adapted = get_peft_model(model, config, autocast_adapter_dtype=False).eval()
+    # peft shortens the names, and on loading would take a short one to mean the experts as well.
+    config = adapted.peft_config["default"]
+    config.target_modules, config.target_parameters, config.rank_pattern, config.alpha_pattern = names, None, {}, {}
+    return adapted
+
+
 def save_model(model: PreTrainedModel, folder: Path, state: dict[str, Tensor] | None = None) -> None:
     """Saves a model with only the special tokens of its generation config: it was trained without the rest."""
     old = model.generation_config
     ids = {name: getattr(old, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
     model.generation_config = GenerationConfig(**ids)
     model.save_pretrained(folder, state_dict=state)
+    if model.config.get_text_config() is not model.config:  # vLLM loads no vision wrapper without its processor.
+        for file in Path(model.name_or_path).glob("*processor_config.json"):
+            shutil.copyfile(file, folder / file.name)
 
 
 def save_merged(base: ModelSource, adapter: Path | None, folder: Path, dtype: torch.dtype) -> None:

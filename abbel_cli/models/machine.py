@@ -3,8 +3,9 @@
 import gc
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from time import perf_counter
 
 import psutil
@@ -14,6 +15,21 @@ from abbel_cli.cpu.allocator import return_freed_memory
 from abbel_cli.distributed.ranks import RankGroup
 
 GIB = 2**30
+# A container's limit, and the line of its statistics that counts what cannot be dropped, in cgroups 2 and 1.
+_CGROUP_FILES = (
+    ("memory.max", "memory.stat", "anon"),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+)
+
+
+def free_host_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """Returns the bytes that this process may still take, within any container's limit."""
+    free = psutil.virtual_memory().available
+    for limit, statistics, held in _CGROUP_FILES:
+        with suppress(OSError, ValueError, KeyError):  # There is no such file, or its limit is "max".
+            counts = dict(line.split() for line in (cgroup / statistics).read_text().splitlines())
+            free = min(free, int((cgroup / limit).read_text()) - int(counts[held]))
+    return free
 
 
 @dataclass(frozen=True)
@@ -22,29 +38,38 @@ class Machine:
     dtype: torch.dtype
     """The dtype of forward and backward passes. The optimizer's weights and state are always fp32."""
     memory: int
-    """Without what this process already holds on a GPU, such as an environment's simulator."""
+    """What is free: without what other processes hold, or this one does for an environment's simulator."""
     name: str
     ranks: RankGroup = field(default_factory=RankGroup, compare=False)
 
     @classmethod
     def detect(cls, precision: str = "auto", ranks: RankGroup | None = None) -> "Machine":
+        """Describes this process's device. If `ranks` are given, all must call it together."""
         if torch.cuda.is_available():
             device = torch.device("cuda", torch.cuda.current_device())
             card = torch.cuda.get_device_properties(device)
-            name, memory, fast_bf16 = card.name, card.total_memory - torch.cuda.memory_allocated(), card.major >= 8
+            cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+            name, memory, fast_bf16 = card.name, torch.cuda.mem_get_info(device)[0] + cached, card.major >= 8
         elif torch.backends.mps.is_available():
             device, name, fast_bf16 = torch.device("mps"), "Apple GPU", False
             memory = torch.mps.recommended_max_memory()
         else:
             device, name = torch.device("cpu"), f"{torch.get_num_threads()} CPU cores"
-            memory = psutil.virtual_memory().total
+            memory = free_host_memory()
             fast_bf16 = any(torch.cpu.get_capabilities().get(flag) for flag in ("avx512_bf16", "amx_bf16", "bf16"))
         bf16 = precision == "bf16" or (precision == "auto" and fast_bf16)
-        return cls(device, torch.bfloat16 if bf16 else torch.float32, memory, name, ranks or RankGroup())
+        ranks = ranks or RankGroup()
+        # All ranks must make one plan.
+        return cls(device, torch.bfloat16 if bf16 else torch.float32, min(ranks.all_gather(memory)), name, ranks)
 
     @property
     def has_gpu(self) -> bool:
         return self.device.type == "cuda"
+
+    @property
+    def capacity(self) -> int:
+        """All the device's memory, free or not."""
+        return torch.cuda.mem_get_info(self.device)[1] if self.has_gpu else psutil.virtual_memory().total
 
     @property
     def precision(self) -> str:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +15,13 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError
 from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from abbel_cli.util.errors import UserError, first_line
 from abbel_cli.util.hashing import weights_hash
@@ -120,9 +127,9 @@ class ModelSource:
         if self.random_weights:
             with torch.random.fork_rng(devices=[]), device:
                 torch.manual_seed(0)
-                return AutoModelForCausalLM.from_config(self.config, dtype=dtype).eval()
+                return model_class(self.config).from_config(deepcopy(self.config), dtype=dtype).eval()
         self.weight_files()
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = model_class(self.config).from_pretrained(
             self.folder,
             dtype=dtype,
             device_map=device,
@@ -137,12 +144,23 @@ class ModelSource:
         return model.eval()
 
     @cached_property
-    def parameters(self) -> int:
+    def skeleton(self) -> PreTrainedModel:
+        """The model's modules, with weights that have a shape and no memory."""
         try:
             with torch.device("meta"):
-                return AutoModelForCausalLM.from_config(self.config).num_parameters()
+                return model_class(self.config).from_config(deepcopy(self.config))
         except ValueError:
             raise UserError(f"{self.name} is not a causal language model; use a chat model.") from None
+
+    @cached_property
+    def parameters(self) -> int:
+        return self.skeleton.num_parameters()
+
+
+def model_class(config: PreTrainedConfig) -> Any:
+    """Returns the auto class to load with. Some text models come only inside a vision wrapper."""
+    is_wrapped = type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and config.get_text_config() is not config
+    return AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
 
 
 def _hub_kernels(value: Any, is_implementation: bool = False) -> Iterator[str]:

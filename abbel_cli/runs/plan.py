@@ -1,5 +1,6 @@
 """Everything that is decided before training starts: defaults that fit the machine, and checks of the input."""
 
+import importlib.util
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
@@ -7,13 +8,15 @@ from typing import Any
 from abbel_cli.core.settings import TrainSettings
 from abbel_cli.distributed.ranks import RankGroup
 from abbel_cli.engines.chat import ChatFormat
-from abbel_cli.engines.launch import choose_engine, split_engine
+from abbel_cli.engines.launch import choose_engine, engine_notes, split_engine
 from abbel_cli.engines.vllm import served_rank
 from abbel_cli.envs.setup import Setup
 from abbel_cli.grading.base import make_grader
 from abbel_cli.models.defaults import default_model
 from abbel_cli.models.machine import GIB, Machine
 from abbel_cli.models.memory_plan import MemoryPlan
+from abbel_cli.models.probe import PLAIN_UPDATE, probe
+from abbel_cli.models.rope import short_rope_limit
 from abbel_cli.models.source import ModelSource
 from abbel_cli.util.errors import UserError
 
@@ -40,7 +43,7 @@ class Plan:
 
 def make_plan(setup: Setup[TrainSettings], has_teacher: bool, ranks: RankGroup) -> Plan:
     settings, machine = setup.settings, Machine.detect(setup.settings.precision, ranks)
-    engine = choose_engine(settings.engine, machine)
+    choose_engine(settings.engine, machine)  # A missing package is named before any download.
     source = ModelSource.find(settings.model or default_model(machine), settings.revision)
     source.config  # noqa: B018
     chat = ChatFormat(source.folder, source.name, settings.template_date)
@@ -65,6 +68,7 @@ def make_plan(setup: Setup[TrainSettings], has_teacher: bool, ranks: RankGroup) 
     rank = settings.lora_rank
     if rank is None:
         rank = chosen["lora_rank"] = default_rank(source, machine, settings)
+    engine = choose_engine(settings.engine, machine, rank)
     if rank and engine == "vllm":
         served_rank(rank)
     if settings.lr is None:
@@ -81,18 +85,47 @@ def make_plan(setup: Setup[TrainSettings], has_teacher: bool, ranks: RankGroup) 
     if memory_plan.tensor_parallel != (settings.tensor_parallel or 1):
         said.append(f"tensor_parallel {memory_plan.tensor_parallel}")
     notes = [f"Chosen for {machine.name}: {', '.join(said)}."] if said else []
+    notes += path_notes(source, memory_plan.context, machine) + engine_notes(settings.engine, machine, rank)
     return Plan(setup.choosing(**chosen, revision=source.revision), source, chat, machine, memory_plan, engine, notes)
 
 
 def training_memory(source: ModelSource, machine: Machine, settings: TrainSettings, rank: int) -> MemoryPlan:
-    uses_start = settings.belief_source == "frozen" and not settings.belief_model
-    uses_start |= make_grader(settings).uses_starting_model
     episodes = settings.tasks_per_step * settings.group_size * (settings.staleness + 1) * (2 if settings.grader else 1)
-    longest = min(settings.context, source.context)
-    copies, cached = int(uses_start and not rank), -(-episodes // machine.ranks.size) * longest
+    calls, longest = -(-episodes // machine.ranks.size), min(settings.context, source.context)
     return MemoryPlan(
-        source, machine, rank, settings.kl_coef > 0, copies, cached, ranks=machine.ranks.size, compile=settings.compiles
-    )
+        source,
+        machine,
+        rank,
+        settings.kl_coef > 0,
+        _helpers(source, settings, rank),
+        calls * longest,
+        ranks=machine.ranks.size,
+        compile=settings.compiles,
+        context=settings.context * (2 if settings.grader else 1),  # A grader may score more than any call holds.
+        calls=calls,
+        can_sleep=machine.has_gpu and choose_engine(settings.engine, machine, rank) == "vllm",
+    ).with_cache_that_fits()
+
+
+def _helpers(source: ModelSource, settings: TrainSettings, rank: int) -> tuple[ModelSource, ...]:
+    """Returns the models that will be loaded beside the policy. An environment's own are loaded already."""
+    grader = make_grader(settings)
+    uses_start = grader.uses_starting_model or (settings.belief_source == "frozen" and not settings.belief_model)
+    parser = None if getattr(settings, "parser_url", None) else getattr(settings, "parser_model", None)
+    named = {settings.belief_model, None if parser in ("start", "none") else parser}
+    return (*([source] if uses_start and not rank else []), *map(ModelSource.find, sorted(filter(None, named))))
+
+
+def path_notes(source: ModelSource, context: int, machine: Machine) -> list[str]:
+    """Returns a sentence for each way in which the architecture leaves the fast path, or the stock model."""
+    found, notes = probe(source), []
+    if found.failure:
+        notes.append(f"{source.name} takes the plain path ({found.failure}), so {PLAIN_UPDATE}.")
+    if found.state_bytes and machine.has_gpu and not importlib.util.find_spec("fla"):
+        notes.append("Gated delta layers run in plain torch, several times slower, without flash-linear-attention.")
+    if (limit := short_rope_limit(source.config)) and context > limit:
+        notes.append(f"Calls may pass {limit} tokens, so all get LongRoPE's long factors, as in vLLM.")
+    return notes
 
 
 def default_rank(source: ModelSource, machine: Machine, settings: TrainSettings) -> int:
@@ -102,7 +135,8 @@ def default_rank(source: ModelSource, machine: Machine, settings: TrainSettings)
 def check_fit(memory_plan: MemoryPlan) -> None:
     if memory_plan.fits:
         return
-    fixes = [f"--lora-rank {DEFAULT_LORA_RANK}"] if replace(memory_plan, lora_rank=DEFAULT_LORA_RANK).fits else []
+    with_lora = replace(memory_plan, lora_rank=DEFAULT_LORA_RANK).with_cache_that_fits()
+    fixes = [f"--lora-rank {DEFAULT_LORA_RANK}"] if with_lora.fits else []
     enough = (
         count
         for count in (2, 4, 8, 16, 32, 64)
@@ -112,5 +146,5 @@ def check_fit(memory_plan: MemoryPlan) -> None:
     fix = f"{' or '.join(fixes)} would fit" if fixes else "use a smaller --model"
     need, have = memory_plan.min_bytes / GIB, memory_plan.machine.memory / GIB
     raise UserError(
-        f"Training {memory_plan.source.name} this way needs about {need:.0f} GiB, and there are {have:.0f}; {fix}."
+        f"Training {memory_plan.source.name} this way needs about {need:.0f} GiB, and {have:.0f} are free; {fix}."
     )

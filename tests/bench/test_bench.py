@@ -65,7 +65,7 @@ def card(gib):
     ("shape", "gib", "rank", "sleeps"),
     [
         ("qwen2.5-7b", 79, 32, False),
-        ("qwen2.5-7b", 45, 32, True),
+        ("qwen2.5-7b", 23, 32, False),
         ("qwen2.5-1.5b", 79, 0, False),
         ("qwen2.5-7b", 180, 0, True),
     ],

@@ -16,10 +16,11 @@ from abbel_cli.learner.tree_attention import VarlenLayout, agrees
 from abbel_cli.models import attention
 from abbel_cli.models.compiling import compiled
 from abbel_cli.models.machine import Machine
-from abbel_cli.training.losses import clipped
+from abbel_cli.models.probe import AttentionShape
+from abbel_cli.training.losses import clipped, cross_entropy
 from abbel_cli.util.errors import AbbelError
 from tests.support.learning import OBJECTIVE, assert_close, gradients, learner_for, plain_loss, rows
-from tests.support.models import ARCHITECTURES, PACKED, cpu, stock, write_model
+from tests.support.models import ARCHITECTURES, PLAIN, cpu, stock, write_model
 
 
 def plain_update(learner, source, folder, objective=OBJECTIVE, batch=None):
@@ -33,7 +34,7 @@ def plain_update(learner, source, folder, objective=OBJECTIVE, batch=None):
     loss = plain_loss(model.float().eval(), stock(source.folder), batch or rows(), objective)
     loss.backward()
     named = model.named_parameters()
-    return loss.item(), {name.removeprefix("base_model.model."): w.grad for name, w in named if w.requires_grad}
+    return loss.item(), {name.removeprefix("base_model.model."): w.grad for name, w in named if w.grad is not None}
 
 
 @pytest.mark.parametrize("rank", [0, 4])
@@ -44,7 +45,7 @@ def test_loss_and_gradients_match_the_plain_reference(tiny, tmp_path, architectu
     loss, expected = plain_update(learner, tiny(architecture), tmp_path)
     assert update.loss == pytest.approx(loss, abs=1e-5) and update.kl > 1e-4
     assert_close(gradients(learner), expected)
-    assert learner.policy.packs == (architecture in PACKED) == (update.computed_tokens < update.batch_tokens / 3)
+    assert learner.policy.packs == (architecture not in PLAIN) == (update.computed_tokens < update.batch_tokens / 3)
 
 
 @pytest.mark.parametrize(("architecture", "rank", "lanes"), [("llama", 0, 2), ("qwen3", 4, 2), ("glm4", 0, 1)])
@@ -149,7 +150,7 @@ def test_a_belief_trained_twice_is_computed_once_with_the_gradient_of_two_rows(t
     assert_close(gradients(merged), {name: (each[0][name] + each[1][name]) / 2 for name in each[0]})
 
 
-def varlen_by_the_book(q, k, v, q_starts, k_starts, q_max, k_max, scale, aligned_to_end=True):
+def varlen_by_the_book(q, k, v, q_starts, k_starts, q_max, k_max, scale, window, aligned_to_end=True):
     """What FlashAttention documents."""
     outputs = []
     for query, key, value in zip(
@@ -157,6 +158,8 @@ def varlen_by_the_book(q, k, v, q_starts, k_starts, q_max, k_max, scale, aligned
     ):
         assert len(query) <= q_max and len(key) <= k_max
         mask = torch.ones(len(query), len(key), dtype=torch.bool).tril(len(key) - len(query) if aligned_to_end else 0)
+        if window[0] >= 0:
+            mask = mask.triu(len(key) - len(query) - window[0])
         heads_first = (x.transpose(0, 1) for x in (query, key, value))
         outputs.append(
             torch.nn.functional.scaled_dot_product_attention(*heads_first, mask, scale=scale, enable_gqa=True)
@@ -164,20 +167,23 @@ def varlen_by_the_book(q, k, v, q_starts, k_starts, q_max, k_max, scale, aligned
     return torch.cat(outputs, 1).transpose(0, 1)
 
 
-@pytest.mark.parametrize("layout", ["varlen", "fused"])
-def test_the_layouts_for_gpus_match_the_plain_reference(tiny, tmp_path, monkeypatch, layout):
-    learner = learner_for(tiny("qwen3"))
+@pytest.mark.parametrize(
+    ("architecture", "layout"), [("qwen3", "varlen"), ("windowed", "varlen"), ("qwen3", "fused"), ("gpt_oss", "fused")]
+)
+def test_the_layouts_for_gpus_match_the_plain_reference(tiny, tmp_path, monkeypatch, architecture, layout):
+    learner = learner_for(tiny(architecture))
     monkeypatch.setattr(attention, "suits_matmul", lambda *_: False)
     if layout == "varlen":
         learner.policy._layout = partial(VarlenLayout, kernel=varlen_by_the_book)
     learner.backward(rows())
-    assert_close(gradients(learner), plain_update(learner, tiny("qwen3"), tmp_path)[1])
+    assert_close(gradients(learner), plain_update(learner, tiny(architecture), tmp_path)[1])
 
 
 def test_a_kernel_with_another_causal_mask_is_not_used():
-    device = torch.device("cpu")
-    assert agrees(varlen_by_the_book, device, torch.bfloat16, 32)
-    assert not agrees(partial(varlen_by_the_book, aligned_to_end=False), device, torch.bfloat16, 32)
+    where = torch.device("cpu"), torch.bfloat16, AttentionShape(1, 32, 32, is_windowed=True, is_fusable=True)
+    assert agrees(varlen_by_the_book, *where)
+    assert not agrees(partial(varlen_by_the_book, aligned_to_end=False), *where)
+    assert not agrees(lambda *args, scale, window: varlen_by_the_book(*args, scale, (window[0] + 1, 0)), *where)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -242,9 +248,7 @@ def test_an_empty_batch_changes_nothing(tiny):
 def test_a_hundred_tiny_steps_in_bf16_track_fp32(tiny):
     moves = []
     for precision in ("fp32", "bf16"):
-        learner = learner_for(
-            tiny(), objective=Objective(clipped, imitate=True), machine=cpu(precision), lr=1e-6, moved=False
-        )
+        learner = learner_for(tiny(), objective=Objective(cross_entropy), machine=cpu(precision), lr=1e-6, moved=False)
         master = learner.optimizer.masters["model.layers.0.mlp.up_proj.weight"]
         before = master.detach().clone()
         for _ in range(100):

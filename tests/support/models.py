@@ -2,10 +2,10 @@
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from abbel_cli.models.machine import Machine
-from abbel_cli.models.source import ModelSource
+from abbel_cli.models.source import ModelSource, model_class
 
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
@@ -14,20 +14,47 @@ CHAT_TEMPLATE = (
 SIZE = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 320}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32, "max_position_embeddings": 4096}
 END = 258
+WINDOW = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+DELTA = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+DELTA |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+ROPE_FACTORS = {"short_factor": [1.0] * 16, "long_factor": [4.0] * 16, "original_max_position_embeddings": 1024}
+VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 ARCHITECTURES = {
     "llama": {"tie_word_embeddings": True},
     "qwen2": {},
     "qwen3": {"num_attention_heads": 4, "num_key_value_heads": 2},
-    "glm": {},
     "glm4": {},
-    "mistral": {"sliding_window": None},
-    # These take the plain paths: a sliding window, capped logits, convolutional state.
     "windowed": {"model_type": "mistral", "sliding_window": 6},
-    "gemma2": {"sliding_window": 6, "final_logit_softcapping": 2.0},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "gemma2": {"sliding_window": 6, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 0.5},
+    "granite": {"logits_scaling": 3.0, "residual_multiplier": 0.5},
+    "gpt_oss": WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_5_text": DELTA,
+    "gemma3": WINDOW | {"vision": VISION | {"image_size": 28, "patch_size": 14}},
+    "chunked": {"model_type": "llama4_text", "attention_chunk_size": 6, "moe_layers": [], "intermediate_size_mlp": 96},
 }
-PLAIN = ["windowed", "gemma2", "lfm2"]
-PACKED = [name for name in ARCHITECTURES if name not in PLAIN]
+"""One of each kind. The last takes the plain paths."""
+MORE_ARCHITECTURES = {
+    **{name: {} for name in ("glm", "smollm3", "phi3", "phi", "ministral3", "gpt2")},
+    **dict.fromkeys(("olmo3", "gemma3_text", "cohere2"), WINDOW),
+    **dict.fromkeys(("qwen3_moe", "olmoe"), EXPERTS),
+    "longrope": {"model_type": "phi3", "original_max_position_embeddings": 1024}
+    | {"rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4, **ROPE_FACTORS}},
+    "mixtral": {"num_local_experts": 4},
+    "granitemoehybrid": {"layer_types": ["attention"] * 2, "num_local_experts": 0, "shared_intermediate_size": 96}
+    | {"position_embedding_type": "rope", "logits_scaling": 4},
+    "gemma4_text": {"sliding_window": 6, "layer_types": WINDOW["layer_types"] * 2, "num_hidden_layers": 4}
+    | {"vocab_size_per_layer_input": 320, "global_head_dim": 64, "num_kv_shared_layers": 2},
+    "deepseek_v3": {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "n_group": 1}
+    | {"topk_group": 1, "first_k_dense_replace": 1, "q_lora_rank": 16, "kv_lora_rank": 16, "num_key_value_heads": 2}
+    | {"qk_rope_head_dim": 32, "qk_nope_head_dim": 16, "v_head_dim": 24},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_next": DELTA | EXPERTS | {"shared_expert_intermediate_size": 32},
+    "qwen3_5_moe_text": DELTA | EXPERTS | {"shared_expert_intermediate_size": 32},
+    "qwen3_5": DELTA | {"vision": {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}},
+    "mistral3": {"sliding_window": None, "vision": VISION | {"model_type": "pixtral", "head_dim": 16}},
+}
+PLAIN = ["chunked"]
 
 
 def tokenizer(template=CHAT_TEMPLATE):
@@ -45,9 +72,13 @@ def write_model(folder, architecture="llama", seed=0, template=CHAT_TEMPLATE, **
     """The output layer is larger than the vocabulary, as Qwen's is."""
     ids = {"eos_token_id": END, "pad_token_id": END, "bos_token_id": None}
     values = {"model_type": architecture, **SIZE, **HEADS, **ids, "initializer_range": 0.1}
-    values |= ARCHITECTURES[architecture] | overrides
+    values |= (ARCHITECTURES | MORE_ARCHITECTURES)[architecture] | overrides
+    auto = AutoModelForCausalLM
+    if vision := values.pop("vision", None):
+        values = {"model_type": values.pop("model_type"), "text_config": values, "vision_config": vision}
+        auto = AutoModelForImageTextToText
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**values))
+    model = auto.from_config(AutoConfig.for_model(**values))
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if name.endswith("bias"):
@@ -62,7 +93,8 @@ def cpu(precision="fp32"):
 
 
 def stock(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+    auto = model_class(AutoConfig.from_pretrained(folder))
+    return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
 
 
 def plain_distributions(model, prompt, reply, temperature=1.0):

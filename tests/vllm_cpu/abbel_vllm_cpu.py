@@ -8,6 +8,7 @@ import os
 from unittest.mock import patch
 
 import torch
+import torch.nn.functional as F
 
 OPERATORS = []
 
@@ -26,6 +27,10 @@ def register():
 
     while OPERATORS:
         setattr(_cpu_ops, OPERATORS[-1].__name__, OPERATORS.pop())
+    from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
+
+    gated_delta_layer.__annotations__ = gdn_attention.cpu_gdn_attention_core.__annotations__
+    gdn_attention.cpu_gdn_attention_core = gated_delta_layer
     configure = CpuPlatform.check_and_update_config
 
     def configure_without_kernels(cls, config):
@@ -133,16 +138,77 @@ def cpu_attn_reshape_and_cache(keys, values, key_cache, value_cache, slots, *unu
 
 @operator
 def cpu_attention_with_kv_cache(
-    query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, **_
+    query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, sliding_window, softcap, s_aux, **_
 ):
     for place, length, span in spans(seq_lens, query_start_loc):
         if size(span):
             blocks = block_table[place, : (length - 1) // key_cache.shape[2] + 1]
             keys, values = (
-                cache[blocks].movedim(1, 0).flatten(1, 2)[None, :, :length] for cache in (key_cache, value_cache)
+                cache[blocks].movedim(1, 0).flatten(1, 2)[:, :length].float().nan_to_num()
+                .repeat_interleave(query.shape[1] // cache.shape[1], 0)
+                for cache in (key_cache, value_cache)
             )
-            visible = torch.arange(length) <= torch.arange(length - size(span), length)[:, None]
-            attended = torch.nn.functional.scaled_dot_product_attention(
-                query[span].movedim(1, 0)[None], keys, values, visible, scale=scale, enable_gqa=True
-            )
-            output[span] = attended[0].movedim(0, 1)
+            back = torch.arange(length - size(span), length)[:, None] - torch.arange(length)
+            scores = query[span].movedim(1, 0).float() @ keys.mT * scale
+            scores = (scores / softcap).tanh() * softcap if softcap else scores
+            scores = scores.masked_fill((back < 0) | (back >= (sliding_window if sliding_window > 0 else length)), -torch.inf)
+            if s_aux is not None:
+                scores = torch.cat([scores, s_aux.view(-1, 1, 1).expand(-1, size(span), 1)], -1)
+            output[span] = (scores.softmax(-1)[..., :length] @ values).movedim(0, 1)
+
+
+@operator
+def cpu_prepack_moe_weight(weight, isa):
+    return weight
+
+
+@operator
+def cpu_fused_moe(out, input, w13, w2, w13_bias, w2_bias, topk_weights, topk_ids, act, isa, skip_weighted=False):
+    out.zero_()
+    for expert in topk_ids.unique().tolist():
+        tokens, choice = (topk_ids == expert).nonzero(as_tuple=True)
+        both = F.linear(input[tokens], w13[expert], None if w13_bias is None else w13_bias[expert])
+        if act == "swigluoai":
+            gate, up = both[:, ::2].clamp(max=7), both[:, 1::2].clamp(-7, 7)
+            inner = (up + 1) * gate * (1.702 * gate).sigmoid()
+        else:
+            gate, up = both.chunk(2, -1)
+            inner = {"silu": F.silu}[act](gate) * up
+        result = F.linear(inner, w2[expert], None if w2_bias is None else w2_bias[expert])
+        out.index_add_(0, tokens, (result * topk_weights[tokens, choice, None]).to(out.dtype))
+
+
+@operator
+def causal_conv1d_weight_pack(weight):
+    return weight
+
+
+def gated_delta_layer(mixed_qkv, b, a, core_attn_out, layer_name):
+    """The convolution and the delta rule, a token at a time. It keeps no state but each request's last."""
+    from vllm.forward_context import get_forward_context
+    from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
+
+    context = get_forward_context()
+    if context.attn_metadata is None:
+        return
+    layer = context.no_compile_layers[gdn_attention._resolve_layer_name(layer_name)]
+    batch, (inputs, states) = context.attn_metadata[layer.prefix], layer.kv_cache
+    inputs = inputs if gdn_attention.is_conv_state_dim_first() else inputs.mT
+    for place, slot, span in spans(batch.non_spec_state_indices_tensor, batch.non_spec_query_start_loc):
+        if batch.has_initial_state is not None and not batch.has_initial_state[place]:
+            inputs[slot], states[slot] = 0, 0
+        joined = torch.cat([inputs[slot].to(mixed_qkv), mixed_qkv[span].T], 1)
+        inputs[slot] = joined[:, -inputs.shape[2] :]
+        mixed = F.silu(F.conv1d(joined, layer.conv1d.weight.view(len(joined), 1, -1), groups=len(joined))).T
+        query, key, value = (x[0].float() for x in layer.rearrange_mixed_qkv(mixed))
+        query, key = (
+            (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()).repeat_interleave(value.shape[1] // x.shape[1], 1)
+            for x in (query, key)
+        )
+        decay, state = (-layer.A_log.exp() * F.softplus(a[span].float() + layer.dt_bias)).exp(), states[slot].float()
+        for step, beta in enumerate(b[span].sigmoid()):
+            state = state * decay[step, :, None, None]
+            change = (value[step] - (state @ key[step, ..., None])[..., 0]) * beta[:, None]
+            state = state + change[..., None] * key[step, :, None]
+            core_attn_out[span.start + step] = (state @ query[step, ..., None])[..., 0] * key.shape[-1] ** -0.5
+        states[slot] = state

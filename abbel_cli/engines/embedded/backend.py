@@ -11,8 +11,9 @@ from abbel_cli.engines.embedded.runners import BatchedRunner, PlainRunner
 from abbel_cli.engines.embedded.sequence import Sequence
 from abbel_cli.engines.sampler import Request, SampledTokens
 from abbel_cli.models.adapters import read_adapter
-from abbel_cli.models.layers import is_packable
 from abbel_cli.models.machine import Machine
+from abbel_cli.models.probe import probe
+from abbel_cli.models.rope import hold_rope, short_rope_limit
 from abbel_cli.models.source import ModelSource
 from abbel_cli.util.errors import UserError
 
@@ -20,15 +21,28 @@ MAX_SEQUENCES = 128
 
 
 class EmbeddedBackend:
-    def __init__(self, source: ModelSource, machine: Machine, cache_tokens: int = 2**16, compile: bool = False) -> None:
+    def __init__(
+        self, source: ModelSource, machine: Machine, cache_tokens: int = 2**16, compile: bool = False, context: int = 0
+    ) -> None:
+        """Loads the model. `context` is the longest call, which decides LongRoPE's frequencies."""
         self.machine, self.context, self.cache_tokens = machine, source.context, cache_tokens
         self.model = source.load(machine.dtype, machine.device).requires_grad_(False)
-        self._linears = Linears(self.model)
+        hold_rope(self.model, context)
+        if (limit := short_rope_limit(source.config)) and context <= limit:
+            self.context = limit
+        self._linears, found = Linears(self.model), probe(source)
         self._runner = (
-            BatchedRunner(self.model, self._linears, cache_tokens, compile and machine.device.type == "cpu")
-            if is_packable(source.config)
-            else PlainRunner(self.model, self._linears)
+            PlainRunner(self.model, self._linears)
+            if found.failure
+            else BatchedRunner(self.model, found, self._linears, cache_tokens, compile and machine.device.type == "cpu")
         )
+        failure = self._runner.compile_failure
+        self.notes = [f"The engine goes on without compiled layers ({failure})."] if failure else []
+        if found.failure:
+            self.notes.append(
+                f"The engine takes {source.name} one call at a time, with no prefix cache ({found.failure}); "
+                "sampling takes about four times as long, or more."
+            )
         self._adapters: dict[str, Adapter] = {}
         self._sequences: dict[int, Sequence] = {}
 
@@ -53,6 +67,9 @@ class EmbeddedBackend:
         for key in finished:
             self.abort(key)
         return finished
+
+    def weights(self) -> list[Tensor]:
+        return list(self.model.parameters())
 
     @torch.no_grad()
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:

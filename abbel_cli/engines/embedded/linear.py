@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from abbel_cli.cpu.linear import packed_weight
-from abbel_cli.models.layers import GATE_UP, QKV, is_packable
+
+_SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 @dataclass(eq=False)
@@ -25,6 +26,7 @@ class Product:
         self.names, self.layers = list(layers), list(layers.values())
         self.adapters: list[tuple[int, Tensor, Tensor, Tensor | None]] = []
         """For each, which layer it adapts, its two matrices, and its tokens."""
+        self._waiting: tuple[Tensor, list[Tensor]] | None = None
         self.refresh()
 
     def refresh(self) -> None:
@@ -47,8 +49,22 @@ class Product:
                 outputs[layer].index_add_(-2, tokens, F.linear(F.linear(input.index_select(-2, tokens), down), up))
         return outputs
 
-    def only(self, input: Tensor) -> Tensor:
-        return self.each(input)[0]
+    def output(self, layer: int, input: Tensor) -> Tensor:
+        """Returns one layer's output. The others' wait until the model asks for them with the same input."""
+        outputs = self._waiting[1] if self._waiting and self._waiting[0] is input else self.each(input)
+        if len(outputs) > 1:
+            self._waiting = (input, outputs) if layer + 1 < len(outputs) else None
+        return outputs[layer]
+
+
+class _Served(nn.Linear):
+    """A class, since the compiler would make new graphs for every layer that had a `forward` of its own."""
+
+    product: Product
+    number: int
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.product.output(self.number, input)
 
 
 class Linears:
@@ -59,16 +75,20 @@ class Linears:
         self._products: list[Product] = []
         self._routed: list[tuple[Adapter, Tensor | None]] = []
         alone = dict(self.by_name)
-        for path, block in model.named_modules() if is_packable(model.config) else ():
-            for names in (QKV, GATE_UP):
-                if hasattr(block, names[0]):
-                    block.joined = self._product({f"{path}.{n}": alone.pop(f"{path}.{n}") for n in names}).each
+        for path, _ in model.named_modules():
+            for group in _SAME_INPUT:
+                names = [f"{path}.{name}" for name in group]
+                kinds = [(alone[name].in_features, alone[name].bias is None) for name in names if name in alone]
+                if kinds and kinds == kinds[:1] * len(names):
+                    self._take_over({name: alone.pop(name) for name in names})
         for name, layer in alone.items():
-            layer.forward = self._product({name: layer}).only  # type: ignore[method-assign]
+            self._take_over({name: layer})
 
-    def _product(self, layers: dict[str, nn.Linear]) -> Product:
-        self._products.append(Product(layers))
-        return self._products[-1]
+    def _take_over(self, layers: dict[str, nn.Linear]) -> None:
+        self._products.append(product := Product(layers))
+        for number, layer in enumerate(layers.values()):
+            layer.__class__ = _Served
+            vars(layer).update(product=product, number=number)
 
     def refresh(self) -> None:
         for product in self._products:

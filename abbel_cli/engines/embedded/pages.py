@@ -2,14 +2,17 @@
 
 from bisect import bisect_left, insort
 from collections import Counter, OrderedDict
+from itertools import groupby
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from abbel_cli.engines.embedded.linear import Adapter
-from abbel_cli.engines.embedded.sequence import Sequence
-from abbel_cli.models.attention import as_bias, masked_attention, suits_matmul
+from abbel_cli.engines.embedded.sequence import Page, Sequence
+from abbel_cli.models.attention import Attention, as_bias, masked_attention, suits_matmul
+from abbel_cli.models.probe import AttentionShape
+from abbel_cli.models.recurrent import advance
 from abbel_cli.util.sequences import common_prefix
 
 PAGE = 64
@@ -24,40 +27,59 @@ def pages_for(tokens: int) -> int:
 class PagePool:
     """Each page has one owner. Those in use are kept together at the start, since decoding reads them as one block."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        config, width = model.config, model.model.layers[0].self_attn.head_dim
-        shape = (config.num_hidden_layers, 2, 0, config.num_key_value_heads, PAGE, width)
-        self.store = torch.zeros(shape, dtype=model.dtype, device=model.device)
+    def __init__(self, model: PreTrainedModel, shapes: dict[str, AttentionShape]) -> None:
+        # Keys and values of one shape lie in one tensor, so that moving a page takes one copy.
+        sizes = Counter[tuple[int, int]]()
+        self._places: dict[nn.Module, list[tuple[tuple[int, int], int]]] = {}
+        for name, shape in shapes.items():
+            for kind in ((shape.key_heads, shape.key_width), (shape.key_heads, shape.value_width)):
+                self._places.setdefault(model.get_submodule(name), []).append((kind, sizes[kind]))
+                sizes[kind] += 1
+        like = {"dtype": model.dtype, "device": model.device}
+        self._stores = {kind: torch.zeros(size, 0, kind[0], PAGE, kind[1], **like) for kind, size in sizes.items()}
+        self.dtype, self.device, self._capacity = model.dtype, model.device, 0
+        self.layers: dict[nn.Module, list[Tensor]] = {}
+        """Each attention layer's keys and values, as [pages, K, PAGE, D]."""
         self._owners: list[Sequence] = []
 
     def cover(self, sequence: Sequence, tokens: int) -> None:
         while len(sequence.pages) < pages_for(tokens):
-            if (used := len(self._owners)) == self.store.shape[2]:
-                more = max(used // (2 * _PAGE_GRAIN), 4) * _PAGE_GRAIN
-                self.store = nn.functional.pad(self.store, (0, 0, 0, 0, 0, 0, 0, more))
+            if (used := len(self._owners)) == self._capacity:
+                self._grow(max(used // (2 * _PAGE_GRAIN), 4) * _PAGE_GRAIN)
             sequence.pages.append(used)
             self._owners.append(sequence)
+
+    def _grow(self, pages: int) -> None:
+        self._capacity += pages
+        self._stores = {kind: nn.functional.pad(x, (0, 0, 0, 0, 0, 0, 0, pages)) for kind, x in self._stores.items()}
+        # As views of one tensor, the compiler would copy the whole store to write to them.
+        self.layers = {
+            layer: [self._stores[kind][place].data for kind, place in places] for layer, places in self._places.items()
+        }
 
     def release(self, sequence: Sequence) -> None:
         """Frees a sequence's pages, and moves the last page into each."""
         for page in sorted(sequence.pages, reverse=True):
             moved, last = self._owners.pop(), len(self._owners)
             if page != last:
-                self.store[:, :, page] = self.store[:, :, last]
+                for store in self._stores.values():
+                    store[:, page] = store[:, last]
                 self._owners[page] = moved
                 moved.pages[moved.pages.index(last)] = page
         sequence.pages = []
 
-    def copy_out(self, sequence: Sequence) -> list[Tensor]:
+    def copy_out(self, sequence: Sequence) -> list[Page]:
         """Returns copies of a sequence's pages. Full pages never change, so an existing copy is shared."""
-        pages = sequence.copies + [self.store[:, :, page].clone() for page in sequence.pages[len(sequence.copies) :]]
+        new = sequence.pages[len(sequence.copies) :]
+        pages = sequence.copies + [[store[:, page].clone() for store in self._stores.values()] for page in new]
         sequence.copies = pages[: sequence.computed // PAGE]
         return pages
 
-    def copy_in(self, sequence: Sequence, pages: list[Tensor], tokens: int) -> None:
+    def copy_in(self, sequence: Sequence, pages: list[Page], tokens: int) -> None:
         self.cover(sequence, tokens)
-        for page, content in zip(sequence.pages, pages):
-            self.store[:, :, page] = content
+        for page, contents in zip(sequence.pages, pages):
+            for store, content in zip(self._stores.values(), contents):
+                store[:, page] = content
         sequence.computed, sequence.copies = tokens, pages[: tokens // PAGE]
 
 
@@ -65,21 +87,34 @@ class PagedLayout:
     """One pass. The batch's single tokens (decoding) come first, then its longer runs (prompts)."""
 
     def __init__(self, pool: PagePool, batch: list[tuple[Sequence, int]]) -> None:
-        self.store = pool.store
+        self.pool, self.batch = pool, batch
         spots = [(s.pages[p // PAGE], p % PAGE) for s, count in batch for p in range(s.computed, s.computed + count)]
-        self.page_N, self.offset_N = torch.tensor(spots, device=self.store.device).unbind(1)
+        self.page_N, self.offset_N = torch.tensor(spots, device=pool.device).unbind(1)
         self.singles = sum(count == 1 for _, count in batch)
-        self.decoding = _InPlace(batch[: self.singles], self.store) if self.singles else None
-        self.prompts = [_Gathered(run, self.store) for run in _similar_runs(batch[self.singles :])]
+        self.parts: list[_Gathered] = [_InPlace(batch[: self.singles], pool)] if self.singles else []
+        self.parts += [_Gathered(run, pool) for run in _similar_runs(batch[self.singles :])]
 
-    def attend(self, layer: nn.Module, query_HND: Tensor, key_KND: Tensor, value_KND: Tensor, scale: float) -> Tensor:
-        keys, values = self.store[layer.layer_idx]  # type: ignore[index]
+    def attend(self, layer: Attention, query_HND: Tensor, key_KND: Tensor, value_KND: Tensor) -> Tensor:
+        keys, values = self.pool.layers[layer.module]
         keys[self.page_N, :, self.offset_N] = key_KND.transpose(0, 1)
         values[self.page_N, :, self.offset_N] = value_KND.transpose(0, 1)
-        parts = [*([self.decoding] if self.decoding else []), *self.prompts]
-        queries = query_HND.transpose(0, 1).split([part.size for part in parts])
-        outputs = [part.attend(layer, query, keys, values, scale) for part, query in zip(parts, queries)]
+        queries = query_HND.transpose(0, 1).split([part.size for part in self.parts])
+        outputs = [part.attend(layer, query, keys, values) for part, query in zip(self.parts, queries)]
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+    def recur(self, mixer: nn.Module, hidden_NC: Tensor) -> Tensor:
+        """Moves each sequence's state on. Neighbours with as many tokens go through the layer as one batch."""
+        outputs, start = [], 0
+        for (count, _), items in groupby(self.batch, lambda item: (item[1], item[0].computed > 0)):
+            group = [sequence for sequence, _ in items]
+            states = [sequence.states.get(mixer, {}) for sequence in group]
+            joined = {name: torch.cat([state[name] for state in states]) for name in states[0]}
+            output, after = advance(mixer, hidden_NC[start:][: count * len(group)].unflatten(0, (-1, count)), joined)
+            for row, sequence in enumerate(group):
+                sequence.states[mixer] = {name: part[row : row + 1] for name, part in after.items()}
+            outputs.append(output.flatten(0, 1))
+            start += count * len(group)
+        return torch.cat(outputs)
 
 
 def _similar_runs(batch: list[tuple[Sequence, int]]) -> list[list[tuple[Sequence, int]]]:
@@ -100,8 +135,8 @@ def _similar_runs(batch: list[tuple[Sequence, int]]) -> list[list[tuple[Sequence
 class _Gathered:
     """Copies each sequence's pages into a padded row."""
 
-    def __init__(self, batch: list[tuple[Sequence, int]], store: Tensor) -> None:
-        device, most = store.device, max(len(s.pages) for s, _ in batch)
+    def __init__(self, batch: list[tuple[Sequence, int]], pool: PagePool) -> None:
+        device, most = pool.device, max(len(s.pages) for s, _ in batch)
         self.table_SP = torch.tensor([s.pages + [0] * (most - len(s.pages)) for s, _ in batch], device=device)
         counts_S, computed_S = torch.tensor([(n, s.computed) for s, n in batch], device=device).unbind(1)
         self.size = sum(n for _, n in batch)
@@ -109,45 +144,50 @@ class _Gathered:
         within_SQ = torch.minimum(steps_Q, counts_S[:, None] - 1)
         self.query_SQ = within_SQ + (counts_S.cumsum(0) - counts_S)[:, None]
         self.real = (steps_Q < counts_S[:, None]).nonzero(as_tuple=True)
-        visible = torch.arange(most * PAGE, device=device) <= (computed_S[:, None] + within_SQ)[..., None]
-        self.bias_SQL = as_bias(visible, store.dtype)
+        self.back_SQL = (computed_S[:, None] + within_SQ)[..., None] - torch.arange(most * PAGE, device=device)
+        self._biases: dict[int | None, Tensor] = {None: as_bias(self.back_SQL >= 0, pool.dtype)}
 
-    def attend(self, layer: nn.Module, query_NHD: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    def bias(self, window: int | None) -> Tensor:
+        if window and window not in self._biases:
+            self._biases[window] = self._biases[None].masked_fill(self.back_SQL >= window, -torch.inf)
+        return self._biases[window or None]
+
+    def attend(self, layer: Attention, query_NHD: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         table = self.table_SP
         key, value = (
             cache.index_select(0, table.flatten()).unflatten(0, table.shape).transpose(1, 2).flatten(2, 3)
             for cache in (keys, values)
         )
-        output = masked_attention(layer, query_NHD[self.query_SQ].transpose(1, 2), key, value, self.bias_SQL, scale)
+        output = masked_attention(layer, query_NHD[self.query_SQ].transpose(1, 2), key, value, self.bias(layer.window))
         return output.transpose(1, 2)[self.real]
 
 
 class _InPlace(_Gathered):
     """Decoding is bound by memory traffic, so each page meets its owner's query where it lies; only scores move."""
 
-    def __init__(self, batch: list[tuple[Sequence, int]], store: Tensor) -> None:
-        super().__init__(batch, store)
+    def __init__(self, batch: list[tuple[Sequence, int]], pool: PagePool) -> None:
+        super().__init__(batch, pool)
         most = self.table_SP.shape[1]
         self.top = -(-(max(max(s.pages) for s, _ in batch) + 1) // _PAGE_GRAIN) * _PAGE_GRAIN
-        owner, place, owned = [0] * self.top, [0] * self.top, torch.zeros(len(batch), self.top, dtype=store.dtype)
+        owner, place, owned = [0] * self.top, [0] * self.top, torch.zeros(len(batch), self.top, dtype=pool.dtype)
         for row, (sequence, _) in enumerate(batch):
             owned[row, sequence.pages] = 1
             for column, page in enumerate(sequence.pages):
                 owner[page], place[page] = row, row * most + column
-        self.owner_P, self.place_P = torch.tensor([owner, place], device=store.device)
-        self.owned_SP = owned.to(store.device)
+        self.owner_P, self.place_P = torch.tensor([owner, place], device=pool.device)
+        self.owned_SP = owned.to(pool.device)
 
-    def attend(self, layer: nn.Module, query_NHD: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    def attend(self, layer: Attention, query_NHD: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         if not suits_matmul(layer, query_NHD):
-            return super().attend(layer, query_NHD, keys, values, scale)
+            return super().attend(layer, query_NHD, keys, values)
         (rows, most), (_, heads, width), key_heads = self.table_SP.shape, query_NHD.shape, keys.shape[1]
-        query_PKGD = (query_NHD * scale).index_select(0, self.owner_P).view(self.top, key_heads, -1, width)
+        query_PKGD = (query_NHD * layer.scale).index_select(0, self.owner_P).view(self.top, key_heads, -1, width)
         by_page = (query_PKGD @ keys[: self.top].mT).view(self.top, heads, PAGE)
         scores = by_page.index_select(0, self.table_SP.flatten()).view(rows, most, heads, PAGE).transpose(1, 2)
-        weights = (scores.reshape(rows, heads, -1) + self.bias_SQL).softmax(-1)
-        weights = weights.view(rows, heads, most, PAGE).transpose(1, 2).reshape(rows * most, key_heads, -1, PAGE)
+        weights = layer.softmax(layer.capped(scores.reshape(rows, heads, -1)) + self.bias(layer.window))
+        weights = weights.reshape(rows, heads, most, PAGE).transpose(1, 2).reshape(rows * most, key_heads, -1, PAGE)
         partial = weights.index_select(0, self.place_P) @ values[: self.top]
-        return (self.owned_SP @ partial.view(self.top, -1)).view(query_NHD.shape)
+        return (self.owned_SP @ partial.view(self.top, -1)).view(rows, heads, -1)
 
 
 class PrefixStore:
@@ -156,9 +196,9 @@ class PrefixStore:
     def __init__(self, capacity: int) -> None:
         self.capacity, self._users = capacity, Counter[int]()
         self._sorted: dict[Adapter | None, list[tuple[int, ...]]] = {}
-        self._pages: OrderedDict[tuple[Adapter | None, tuple[int, ...]], list[Tensor]] = OrderedDict()
+        self._pages: OrderedDict[tuple[Adapter | None, tuple[int, ...]], list[Page]] = OrderedDict()
 
-    def longest(self, adapter: Adapter | None, tokens: list[int]) -> tuple[int, list[Tensor]]:
+    def longest(self, adapter: Adapter | None, tokens: list[int]) -> tuple[int, list[Page]]:
         """Returns the length and pages of the longest cached prefix. In sorted order, that is a neighbour's."""
         known, wanted = self._sorted.get(adapter, []), tuple(tokens)
         place = bisect_left(known, wanted)
@@ -170,7 +210,7 @@ class PrefixStore:
         self._pages.move_to_end((adapter, best))
         return shared, self._pages[adapter, best]
 
-    def add(self, adapter: Adapter | None, tokens: list[int], pages: list[Tensor]) -> None:
+    def add(self, adapter: Adapter | None, tokens: list[int], pages: list[Page]) -> None:
         known, new = self._sorted.setdefault(adapter, []), tuple(tokens)
         place = bisect_left(known, new)
         if place < len(known) and known[place][: len(new)] == new:

@@ -5,10 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from abbel_cli.engines.embedded.linear import Adapter
 from abbel_cli.engines.sampler import Request, SampledTokens
+from abbel_cli.models.recurrent import State
+
+Page = list[Tensor]
+"""A copy of one page of every layer's keys and values."""
 
 
 @dataclass(eq=False)
@@ -22,8 +26,12 @@ class Sequence:
     result: SampledTokens = field(default_factory=SampledTokens)
     done: bool = False
     pages: list[int] = field(default_factory=list)
-    copies: list[Tensor] = field(default_factory=list)
+    copies: list[Page] = field(default_factory=list)
     """Of its first, full pages, as the store of prefixes holds them."""
+    states: dict[nn.Module, State] = field(default_factory=dict)
+    """Of its recurrent layers."""
+    fork: int = 0
+    """Where its prompt parts from an earlier one. Its states there are worth keeping."""
     stale: bool = False
     """The weights changed under it, so no other request may reuse its cache."""
     cache: Any = None

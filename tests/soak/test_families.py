@@ -1,0 +1,38 @@
+"""Many families against the plain twin, in the learner and the engines. The default suite has one of each kind."""
+
+import pytest
+
+from tests.engines.test_embedded import assert_plain, complete, ragged_requests, sampler_for
+from tests.learner.test_learner import plain_update
+from tests.support.learning import assert_close, gradients, learner_for, rows
+from tests.support.models import ARCHITECTURES, MORE_ARCHITECTURES, PLAIN
+
+FAMILIES = [name for name in ARCHITECTURES | MORE_ARCHITECTURES if name not in PLAIN]
+
+
+@pytest.fixture(autouse=True)
+def only_in_a_soak(request):
+    if request.config.getoption("--soak") is None:
+        pytest.skip("run `make soak`")
+
+
+@pytest.mark.parametrize(("rank", "micro_batch", "stored"), [(0, 4096, 0), (4, 60, 10**6)])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_loss_and_gradients(tiny, tmp_path, family, rank, micro_batch, stored):
+    """With all weights, activations are recomputed. With LoRA, a prefix is shared between micro-batches."""
+    learner, batch = (
+        learner_for(tiny(family), rank, micro_batch=micro_batch, stored=stored),
+        rows()[: 6 if rank else None],
+    )
+    update = learner.backward(batch)
+    loss, expected = plain_update(learner, tiny(family), tmp_path, batch=batch)
+    assert learner.policy.packs, learner.policy.probe.failure
+    assert update.loss == pytest.approx(loss, abs=1e-5)
+    assert_close(gradients(learner), expected)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_sampling(tiny, family):
+    sampler, requests = sampler_for(tiny(family)), ragged_requests(6)
+    for _ in ("cold", "from cached prefixes"):
+        assert_plain(tiny(family), requests, complete(sampler, requests))

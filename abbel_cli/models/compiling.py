@@ -39,7 +39,9 @@ def _mark_sizes(values: Iterable[Any], nested: bool) -> None:
             _mark_sizes(value if isinstance(value, tuple) else value.values(), nested=True)
         elif isinstance(value, Tensor) and not hasattr(value, _MARKED):  # Most are the same for every layer.
             setattr(value, _MARKED, True)
-            varying = range(1, min(value.dim(), 2)) if nested else range(1 if value.is_floating_point() else value.dim())
+            varying = (
+                range(1, min(value.dim(), 2)) if nested else range(1 if value.is_floating_point() else value.dim())
+            )
             for dimension in varying:
                 torch._dynamo.maybe_mark_dynamic(value, dimension)
 

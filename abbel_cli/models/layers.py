@@ -39,7 +39,7 @@ def use_layouts(model: PreTrainedModel) -> None:
     for layer in decoder_layers(model):
         layer.forward = partial(_layer, layer)
     for mixer in mixers(model):
-        mixer.__class__ = _under_layouts(type(mixer))
+        mixer.__class__ = _under_layouts(type(mixer))  # type: ignore[arg-type]
 
 
 def run_stock(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], layout: Layout) -> Any:
@@ -79,7 +79,9 @@ def _layer(layer: nn.Module, *args: Any, layout: Layout, run_layer: RunLayer, **
 def _under_layouts(stock: Any) -> Any:
     """Returns a subclass. With a `forward` of its own, each layer would be compiled apart."""
 
-    def forward(mixer: nn.Module, hidden_states: Tensor, *args: Any, layout: Layout | None = None, **kwargs: Any) -> Any:
+    def forward(
+        mixer: nn.Module, hidden_states: Tensor, *args: Any, layout: Layout | None = None, **kwargs: Any
+    ) -> Any:
         if layout is None:
             return stock.forward(mixer, hidden_states, *args, **kwargs)
         return layout.recur(mixer, hidden_states.squeeze(0))[None]

@@ -26,7 +26,9 @@ PROMPT = list(range(5, 45))
 async def measure(folder, family, rank):
     source = write_model(folder / "model", family)
     settings = TrainSettings(lr=0.01, max_prompt_tokens=128, max_reply_tokens=8, tasks_per_step=2, compile=False)
-    with open_hybrid_engine("vllm", training_memory(source, Machine.detect("fp32"), settings, rank), settings) as hybrid:
+    with open_hybrid_engine(
+        "vllm", training_memory(source, Machine.detect("fp32"), settings, rank), settings
+    ) as hybrid:
         backend, policy = hybrid.sampler.backend, hybrid.learner.policy
         await check_sync(hybrid, ChatFormat(source.folder, source.name))
 

@@ -13,7 +13,7 @@ ON_CPU = {"VLLM_TARGET_DEVICE": "cpu", "TORCHDYNAMO_DISABLE": "1", "VLLM_CPU_OMP
 ENVIRONMENT = os.environ | {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT |= {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests' / 'vllm_cpu'}"}
-ENVIRONMENT |= ({} if torch.cuda.is_available() else ON_CPU)
+ENVIRONMENT |= {} if torch.cuda.is_available() else ON_CPU
 
 needs_vllm = pytest.mark.skipif(
     not os.environ.get("CI") and importlib.util.find_spec("vllm") is None,

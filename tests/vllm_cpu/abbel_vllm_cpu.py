@@ -138,20 +138,37 @@ def cpu_attn_reshape_and_cache(keys, values, key_cache, value_cache, slots, *unu
 
 @operator
 def cpu_attention_with_kv_cache(
-    query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, sliding_window, softcap, s_aux, **_
+    query,
+    key_cache,
+    value_cache,
+    output,
+    query_start_loc,
+    seq_lens,
+    scale,
+    block_table,
+    sliding_window,
+    softcap,
+    s_aux,
+    **_,
 ):
     for place, length, span in spans(seq_lens, query_start_loc):
         if size(span):
             blocks = block_table[place, : (length - 1) // key_cache.shape[2] + 1]
             keys, values = (
-                cache[blocks].movedim(1, 0).flatten(1, 2)[:, :length].float().nan_to_num()
+                cache[blocks]
+                .movedim(1, 0)
+                .flatten(1, 2)[:, :length]
+                .float()
+                .nan_to_num()
                 .repeat_interleave(query.shape[1] // cache.shape[1], 0)
                 for cache in (key_cache, value_cache)
             )
             back = torch.arange(length - size(span), length)[:, None] - torch.arange(length)
             scores = query[span].movedim(1, 0).float() @ keys.mT * scale
             scores = (scores / softcap).tanh() * softcap if softcap else scores
-            scores = scores.masked_fill((back < 0) | (back >= (sliding_window if sliding_window > 0 else length)), -torch.inf)
+            scores = scores.masked_fill(
+                (back < 0) | (back >= (sliding_window if sliding_window > 0 else length)), -torch.inf
+            )
             if s_aux is not None:
                 scores = torch.cat([scores, s_aux.view(-1, 1, 1).expand(-1, size(span), 1)], -1)
             output[span] = (scores.softmax(-1)[..., :length] @ values).movedim(0, 1)

@@ -1,6 +1,7 @@
 """Every reported figure, from stored episodes alone. Imports without torch."""
 
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -50,7 +51,9 @@ def as_text(value: Any) -> str:
 
 
 def task_text(task: Task) -> str:
-    return " · ".join(map(as_text, task.values()))
+    """Returns a task's values in one line, with prose before ids and numbers."""
+    texts = sorted(map(as_text, task.values()), key=lambda text: not re.search(r"\w \w", text))
+    return " · ".join(text.strip('[]"') for text in texts)
 
 
 def _figures(episode: Episode) -> Figures:

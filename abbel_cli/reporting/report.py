@@ -108,10 +108,12 @@ def _name_sources(task_sets: Sequence[TaskSet], sources: Sources) -> None:
     """Names each group of transcripts as the tables do, with its seed or its folder where a setting has several."""
     origins: dict[str, dict[object, list[TranscriptGroup]]] = defaultdict(lambda: defaultdict(list))
     seeds: dict[object, object] = {}
+    one_env = len({task_set.env for task_set in task_sets}) == 1
     for task_set in task_sets:
+        tasks = task_set.title.removeprefix(task_set.env).removeprefix(", ") if one_env else task_set.title
         for label, row in task_set.evaluations:
             origin = (row.folder, row.row_id.run or row.row_id.model, str(row.row_id.variant))
-            origins[f"{label} · {task_set.title}" if len(task_sets) > 1 else label][origin].append(row.group)
+            origins[f"{label} · {tasks}" if tasks else label][origin].append(row.group)
             seeds[origin] = (row.training or row).settings.get("seed")
     for label, runs in run_settings(list(sources.runs.values())).items():
         for run in runs:

@@ -121,7 +121,9 @@ def _turns(episode: Episode) -> dict[str, Any]:
         turn = turns[_turn_of(call)]
         turn["calls"] = turn.get("calls", 0) + 1
         if call.cut_off or not call.parsed:
-            turn.setdefault("slips", []).append([call.kind, call.cut_off, None if call.parsed else call.reply])
+            turn.setdefault("slips", []).append([call.kind, call.cut_off])
+        if call.kind == "action" and not call.parsed:
+            turn["unparsed"] = call.reply
     for pair in episode.pairs:
         turns[_turn_of(episode.calls[pair.first])]["grade"] = pair.grades[0]
     facts = {"reward": episode.reward, "advantage": episode.advantage, "mode": episode.mode, **episode.metrics}

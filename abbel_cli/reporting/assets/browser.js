@@ -173,7 +173,7 @@ $("search").oninput = () => {
     go({ q: $("search").value, open: null, beside: null, turn: null }, Boolean(stateNow().q && !stateNow().open));
   }, TYPING_PAUSE_MS);
 };
-$("search").onfocus = loadTexts;
+$("search").onfocus = unpackAll;
 for (const name of FILTERS) $(name).onchange = () => setFilter(name, $(name).value);
 $("beside").onchange = () => go({ open: current.id, beside: $("beside").value });
 $("previous").onclick = () => openEpisode(matches[pageStart() - PAGE]);

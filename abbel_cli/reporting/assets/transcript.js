@@ -67,14 +67,13 @@ function beliefField({ belief, belief_tokens, belief_correct, grade }, before, p
 function turnView(episode, turns, number, { pattern, opened, onToggle }) {
   const turn = turns[number - 1];
   const { action, tag: tool, observation, valid, truth, calls = 0, slips = [], unfinished, ...more } = turn;
-  const { belief, belief_tokens, belief_correct, grade, ...rest } = more;
+  const { belief, belief_tokens, belief_correct, grade, unparsed, ...rest } = more;
   const { facts, texts } = otherFields(rest);
   const problems = slips.map(([kind, cutOff]) => `${kind} ${cutOff ? "cut off" : "not parsed"}`);
   if (action != null && valid === false) problems.push("invalid action");
   if (unfinished) problems.push("unfinished");
   const passive = action == null && valid !== false && !unfinished;
   const before = turns.findLast((one, place) => place < number - 1 && one.belief != null)?.belief;
-  const unparsed = slips.find(([kind, , reply]) => kind === "action" && reply != null)?.[2];
 
   const details = make("div", "calls");
   const isOpen = () => head.ariaExpanded === "true";
@@ -125,7 +124,7 @@ async function episodeView(episode, options) {
   const { task, facts, cause, error, turns } = await turnsOf(episode);
   const { pattern, opened } = options;
   const numbers = (test) => turns.flatMap((turn, place) => (test(turn) ? [place + 1] : []));
-  const found = numbers((turn) => pattern?.test(textsOf(turn).join("\n"))).slice(0, TURNS_AT_EACH_END);
+  const found = numbers((turn) => pattern && turnHolds(turn, pattern)).slice(0, TURNS_AT_EACH_END);
   const wanted = new Set([opened, numbers((turn) => turn.belief_correct === false)[0], ...found]);
   const isWanted = (n) => n <= TURNS_AT_EACH_END || n > turns.length - TURNS_AT_EACH_END || wanted.has(n);
   return make(

@@ -35,7 +35,7 @@ def policy(use_tool, answer):
     luck = random.Random(0)
 
     def reply(body):
-        prompt, last = "\n".join(m["content"] for m in body["messages"]), body["messages"][-1]["content"]
+        prompt, last = "\n".join(m["content"] or "" for m in body["messages"]), body["messages"][-1]["content"]
         if body["model"] == "user":
             return "Round every price to two decimals, and return 0 for an empty order. " * 12
         if (roll := luck.random()) < 0.1:
@@ -87,8 +87,15 @@ def colbench(abbel, out):
 
 def tools(abbel, out):
     (out / "logs.py").write_text(TOOLS)
+
+    def native_call(prompt):
+        arguments = json.dumps({"service": re.search(r"How is (.*?)[?]", prompt)[1]})
+        reply = completion(None, "tool_calls")
+        call = {"id": "c1", "type": "function", "function": {"name": "logs", "arguments": arguments}}
+        reply["choices"][0]["message"]["tool_calls"] = [call]
+        return reply
+
     agent = policy(
-        lambda prompt: f"<logs>{re.search(r'How is (.*?)[?]', prompt)[1]}</logs>",
-        lambda prompt: f"<answer>{'fine' if 'How is billing' in prompt else 'degraded'}</answer>",
+        native_call, lambda prompt: f"<answer>{'fine' if 'How is billing' in prompt else 'degraded'}</answer>"
     )
     return _evaluate(abbel, out, f"{out / 'logs.py'}:Logs", agent)

@@ -50,8 +50,12 @@ def test_a_real_runs_page(abbel, page_of, charts, tmp_path, play, word):  # noqa
         for shown, call in zip(page.locator(".call").all(), episode.calls, strict=True):
             if shown.locator(".more").count():
                 shown.locator(".more").click()
-            assert shown.locator(".message .text").all_text_contents() == [m["content"] for m in call.messages]
-            assert "".join(shown.locator(".reply .text").all_text_contents()) == call.reply
+            assert shown.locator(".message > :first-child > .text").all_text_contents() == [
+                message["content"] or "" for message in call.messages
+            ]
+            raw = [text for name in ("thought", "reply") for text in texts(shown, name).all_text_contents()]
+            assert "".join(raw) == call.reply
+            assert texts(shown.locator(".reply"), "tool calls").count() == bool(call.tool_calls)
     page.select_option("#beside", index=1)
     expect(page.locator("#transcript h3")).to_have_count(2)
     page.reload()

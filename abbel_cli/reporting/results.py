@@ -147,7 +147,7 @@ class TaskSet:
         return self.points(ours)[-1], self.points(theirs)[-1]
 
     def _compare(self, ours: Point, theirs: Point) -> SummaryRow:
-        row = {"env": self.env, **self.variant, "setting": ours.label, "step": ours.step}
+        row = {"env": self.env, "setting": ours.label, **self.variant, "step": ours.step}
         row |= {"against": theirs.label, "against_step": theirs.step, "tasks": 0}
         for name in dict.fromkeys(["reward", "success", *sorted(self.env_metrics), *COSTS]):
             if difference := paired(ours.scores(name), theirs.scores(name)):

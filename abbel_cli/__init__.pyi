@@ -34,6 +34,7 @@ from .sandbox import Limits as Limits
 from .sandbox import Outcome as Outcome
 from .sandbox import Sandbox as Sandbox
 from .sandbox import python_tool as python_tool
+from .tasks.agent import AgentEnvironment as AgentEnvironment
 from .tasks.answers import exact_match as exact_match
 from .tasks.answers import f1 as f1
 from .tasks.answers import normalize as normalize

@@ -21,13 +21,16 @@ from abbel_cli.agent.memory import (
     slip,
     update_belief,
 )
+from abbel_cli.agent.memory_cache import MemoryCache
 from abbel_cli.agent.players import Player
 from abbel_cli.agent.prefix_cache import PrefixCounter
+from abbel_cli.agent.spec import AgentSpec
 from abbel_cli.core.engine import TokenCounter
 from abbel_cli.core.messages import with_fields
-from abbel_cli.core.records import Action, Call, End, Episode, Kind, Message, Turn
+from abbel_cli.core.prompts import action_of
+from abbel_cli.core.records import NO_CALL, Action, Call, End, Episode, Kind, Message, Turn
 from abbel_cli.core.settings import PlaySettings
-from abbel_cli.envs.base import Environment, Game, Observation, Posterior, Score, Split
+from abbel_cli.envs.base import Environment, Game, Observation, Posterior, ProxyGame, Score, Split
 from abbel_cli.util.concurrency import gather
 from abbel_cli.util.errors import AbbelError, PromptTooLong, ServiceError, UserError
 from abbel_cli.util.hashing import derive_seed
@@ -35,7 +38,6 @@ from abbel_cli.util.secrets import mask
 from abbel_cli.util.tracebacks import BrokenRule, describe_failure
 
 T = TypeVar("T")
-_NO_CALL = Call(reply="", prompt_tokens=0, reply_tokens=0, kind="action", turn=0)
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,8 @@ class Observer:
 
 def task_prompt(game: Game, settings: PlaySettings, counter: TokenCounter) -> TaskPrompt:
     """Settles the format of an opened game's tools, and returns what its calls repeat."""
+    if isinstance(game, ProxyGame):
+        return AgentSpec().task_prompt(game.history)
     tools = [] if settings.tool_format == "tags" else list(game.tool_schemas)
     if tools and not counter.takes_tools:
         if settings.tool_format == "native":
@@ -85,7 +89,7 @@ def check_budget(game: Game, settings: PlaySettings, counter: TokenCounter) -> N
     """Refuses a budget that cannot hold the task and the shortest turn."""
     memory = settings.memory(task_prompt(game, settings, counter), settings)
     memory.action_messages(game.hint())
-    memory.record(_NO_CALL, Exchange("?", "?"))
+    memory.record(NO_CALL, Exchange("?", "?"))
     memory.measure = lambda messages: 0
     if (needed := counter.count_messages(memory.action_prompt(game.hint()), None)) > settings.prompt_limit:
         raise UserError(
@@ -104,6 +108,7 @@ class EpisodeRunner:
 
     game: Game
     memory: Memory
+    posterior: Posterior | None = None
     broken: BrokenRule | None = None
     """The rule that the environment broke, if that is why the episode failed."""
 
@@ -154,11 +159,16 @@ class EpisodeRunner:
         self.memory = self.settings.memory(task_prompt(game, self.settings, self.player.counter), self.settings)
         self.memory.measure = self._measure
         self.limits = self.settings.call_limits(game.max_turns, training=self.split == "train")
+        act: Callable[[], Awaitable[Observation]] = self._act
+        if isinstance(game, ProxyGame):
+            act = partial(self._relay, game, MemoryCache(AgentSpec(), self.settings, self.player.counter))
         try:
             passive = game.opens_passively
-            while not (seen := await (self._proceed() if passive else self._act())).done:
+            while not (seen := await (self._proceed() if passive else act())).done:
                 if game.turns_used >= game.max_turns:
                     return "out_of_turns"
+                if isinstance(game, ProxyGame):  # Its memory follows the history of its next request.
+                    continue
                 passive, self.memory.next_hint = seen.passive, mask(game.hint()) if self.memory.fits_budget else ""
                 await update_belief(self.memory, self._believe)
                 if carried := self.memory.carried():
@@ -181,6 +191,21 @@ class EpisodeRunner:
             raise _Over("parse_failure")
         return seen
 
+    async def _relay(self, game: ProxyGame, memories: MemoryCache) -> Observation:
+        """Answers an outside agent's request from the memory of its history, as `abbel serve` would."""
+        try:
+            self.memory = await memories.follow(game.history, self._believe, self._measure)
+            call = await self._call("action", self.memory.action_prompt(""))
+        except PromptTooLong:
+            call = None
+        if call:
+            call.parsed = not call.malformed_call
+        seen = await game.answer(call)
+        self._record(None, action_of(call) if call else None, seen, asked=True)
+        if call and not call.parsed and self.settings.on_slip == "end":
+            raise _Over("parse_failure")
+        return seen
+
     async def _proceed(self) -> Observation:
         """Takes the next observation without an action. A mode whose action calls hold its memory still makes one."""
         call = None
@@ -194,7 +219,7 @@ class EpisodeRunner:
         if not isinstance(seen.text, str):
             raise BrokenRule("wrong type", f"`step` observed {seen.text!r:.80}; an observation is text.")
         game, calls = self.game, self.episode.calls
-        nearby = calls[-1] if calls else _NO_CALL
+        nearby = calls[-1] if calls else NO_CALL
         limit = self.settings.max_observation_tokens
         shown, *results = (self.player.counter.clip(mask(text), limit, nearby) for text in (seen.text, *seen.results))
         exchange = Exchange.of(action, shown, results, len(game.action_tags) > 1) if asked else Exchange(None, shown)
@@ -206,7 +231,8 @@ class EpisodeRunner:
         turn = Turn(action=text, tag=tag, observation=observation, valid=seen.valid, reward=seen.reward, truth=truth)
         self.episode.turns.append(turn)
         game.turns_used += seen.valid or game.invalid_spends_turn
-        self.memory.record(call, exchange)
+        if not isinstance(game, ProxyGame):
+            self.memory.record(call, exchange)
         self.observer.on_turn(turn)
 
     def _measure(self, messages: list[Message]) -> int:
@@ -219,7 +245,7 @@ class EpisodeRunner:
         draft = await draft_belief(self.memory, partial(self._call, "belief"), self.player.counter, attempts)
         if draft is None:
             raise _Over("parse_failure")
-        if draft.first_try:
+        if draft.first_try and self.episode.turns:  # An outside agent may begin with a history of its own.
             self.observer.on_belief(self, self._written(draft.belief))
         self.memory.believe(draft.call, draft.belief)
         self._note_belief(draft.belief)
@@ -239,8 +265,8 @@ class EpisodeRunner:
         return WrittenBelief(belief, previous, exchanges, valid, posterior, last, len(episode.calls) - 1)
 
     def _note_belief(self, belief: str) -> None:
-        turn = self.episode.turns[-1]
-        turn.belief, turn.belief_tokens = belief, self.player.counter.count(belief, self.episode.calls[-1])
+        for turn in self.episode.turns[-1:]:
+            turn.belief, turn.belief_tokens = belief, self.player.counter.count(belief, self.episode.calls[-1])
 
     async def _call(self, kind: Kind, messages: list[Message]) -> Call:
         calls = self.episode.calls
@@ -251,7 +277,7 @@ class EpisodeRunner:
             or self._slipped_beliefs > self.limits.belief_retries
         ):
             raise _Over("out_of_calls")
-        call = await self.ask(kind, messages, len(self.episode.turns) - (kind == "belief"), len(calls))
+        call = await self.ask(kind, messages, max(len(self.episode.turns) - (kind == "belief"), 0), len(calls))
         calls.append(call)
         call.cached_tokens = self._prefixes.cached_tokens(call)
         if self.game.counts_content_only:

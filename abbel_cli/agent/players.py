@@ -1,14 +1,14 @@
 """Who answers an episode's calls: a model, or the environment's scripted teacher."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from abbel_cli.core.engine import Engine, Sampling, TokenCounter
 from abbel_cli.core.prompts import BELIEF_TAG
 from abbel_cli.core.records import Kind, Message, Reply
 from abbel_cli.core.settings import PlaySettings
-from abbel_cli.envs.base import Game
+from abbel_cli.envs.base import Game, ProxyGame
 
 
 class Player(Protocol):
@@ -33,6 +33,8 @@ class ModelPlayer:
         sampling = Sampling.of(self.settings, seed)
         if kind == "belief" and self.belief_writer:
             return (await self.belief_writer.generate(messages, sampling)).model_copy(update={"tokens": None})
+        if kind == "action" and isinstance(game, ProxyGame):
+            sampling = replace(sampling, stop=game.stop_texts)
         return await self.engine.generate(messages, sampling)
 
 

@@ -13,10 +13,10 @@ def export(
         bool, typer.Option("--bf16", help="Half the size, but rounding loses part of what LoRA learned.")
     ] = False,
 ) -> None:
-    """Merge a LoRA checkpoint into a plain fp32 model that loads without peft."""
+    """Write a checkpoint as a plain fp32 model that loads without peft, with its mode, prompts and tools."""
     try:
         with interruptible():
-            from abbel_cli.runs.models import export as write
+            from abbel_cli.runs.exporting import export as write
 
             typer.echo(write(checkpoint, out, bf16))
     except KeyboardInterrupt:

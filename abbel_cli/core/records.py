@@ -94,6 +94,10 @@ class Call(Reply):
     """Set only while an episode is being read."""
 
 
+NO_CALL = Call(reply="", prompt_tokens=0, reply_tokens=0, kind="action", turn=0)
+"""Stands in where a token counter asks for a nearby call, and there is none."""
+
+
 class Turn(BaseModel):
     """One action, what came of it, and the belief written afterwards."""
 

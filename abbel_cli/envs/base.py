@@ -8,9 +8,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
+from abbel_cli.core.history import History
 from abbel_cli.core.messages import ToolSchema
 from abbel_cli.core.prompts import Grammar
-from abbel_cli.core.records import Action, Episode, Task
+from abbel_cli.core.records import Action, Episode, Reply, Task
 from abbel_cli.core.schema import Settings as BaseSettings
 from abbel_cli.envs.posterior import Posterior as Posterior
 from abbel_cli.util.errors import UserError
@@ -132,6 +133,22 @@ class Game(ABC):
 
     def defines(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Game, method)
+
+
+class ProxyGame(Game):
+    """A game whose observations are an outside agent's requests, and whose actions are the replies to them."""
+
+    history: History
+    """That of the request which waits for a reply. The mode is applied to this."""
+    stop_texts: tuple[str, ...] = ()
+    action_format = ""
+
+    @abstractmethod
+    async def answer(self, reply: Reply | None) -> Observation:
+        """Sends the reply, or with None, says that the prompt is too long. Then waits for the next request."""
+
+    async def step(self, action: Action) -> Observation:
+        return await self.answer(Reply(reply=action.text, prompt_tokens=0, reply_tokens=0))
 
 
 class Environment(ABC):

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from abbel_cli.agent.episode import EpisodeRunner, Observer
-from abbel_cli.agent.players import Player
+from abbel_cli.agent.players import ModelPlayer, Player
 from abbel_cli.core.records import Episode
 from abbel_cli.core.settings import EvalSettings
 from abbel_cli.engines.clients import Clients
@@ -47,14 +47,20 @@ async def play_one(
 async def _model_player(settings: EvalSettings, clients: Clients) -> tuple[str, Player]:
     if settings.base_url and settings.model:
         return settings.model, await served_player(settings, clients)
-    from abbel_cli.evaluation.engine_pool import EnginePool
     from abbel_cli.models.defaults import default_model
     from abbel_cli.models.machine import Machine
-    from abbel_cli.runs.models import find_checkpoint, find_model
 
     name = settings.model or default_model(Machine.detect())
-    run = Run(Path(name))
+    return name, await local_player(settings.model_copy(update={"model": name}), clients)
+
+
+async def local_player(settings: EvalSettings, clients: Clients) -> ModelPlayer:
+    """Loads the settings' model. A run stands for its latest checkpoint."""
+    from abbel_cli.evaluation.engine_pool import EnginePool
+    from abbel_cli.runs.models import find_checkpoint, find_model
+
+    run = Run(Path(name := str(settings.model)))
     subject = find_checkpoint(run, run.checkpoints.latest) if run.exists else find_model(name, settings.revision)
     clients.progress.note(f"Loading {name}…")
     pool = clients.enter_context(EnginePool(clients))
-    return name, (await clients.enter_async_context(pool.players([(subject, settings)])))[0]
+    return (await clients.enter_async_context(pool.players([(subject, settings)])))[0]

@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 
+from abbel_cli.agent.episode import task_prompt
+from abbel_cli.agent.spec import AgentSpec
+from abbel_cli.core.schema import merge
 from abbel_cli.core.settings import CHECKPOINTING, EXECUTION, TrainSettings
 from abbel_cli.envs.base import Environment
 from abbel_cli.envs.setup import Setup
@@ -85,6 +88,9 @@ def begin(run: Run, plan: Plan, recipe: Recipe, env: Environment) -> None:
     values, checkpoints = plan.setup.values(), run.checkpoints
     run.describe(values, _fingerprint(plan, env), anew=not has_work(run))
     run.write_recipe({**values, "test": recipe.test_values()})
+    if game := env.example_game:
+        tested = merge(values, {name: value for name, value in recipe.test.items() if name != "mode"})
+        AgentSpec.of(tested, task_prompt(game, plan.settings, plan.chat), game.grammar).write(run.path)
     checkpoints.note_saved(checkpoints.latest)
     run.rewind(checkpoints.latest)
     if checkpoints.latest == plan.settings.steps:

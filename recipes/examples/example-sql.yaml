@@ -6,7 +6,7 @@ max_turns: 2
 max_reply_tokens: 48
 on_slip: end
 lora_rank: 8
-lr: 1e-3
+lr: 2e-4
 steps: 5
 tasks_per_step: 3
 group_size: 4

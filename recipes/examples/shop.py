@@ -6,7 +6,7 @@ import sqlite3
 from contextlib import closing
 from typing import Annotated
 
-from abbel_cli import Attempt, Reward, Task, ToolEnvironment, exact_match_reward
+from abbel_cli import Attempt, Reward, Task, ToolEnvironment
 
 COLUMNS = {"price": "What is the price of {}?", "stock": "How many of {} are in stock?", "aisle": "Which aisle has {}?"}
 NAMES = [
@@ -47,9 +47,13 @@ def right_number_reward(attempt: Attempt) -> float:
     return states(attempt.answer, attempt.aliases[0])
 
 
+def lookup_reward(attempt: Attempt) -> float:
+    return any(states(turn.observation, attempt.aliases[0]) for turn in attempt.turns)
+
+
 class Shop(ToolEnvironment):
     tools = [query]
-    rewards = [right_number_reward, Reward(exact_match_reward, 0.5)]
+    rewards = [right_number_reward, Reward(lookup_reward, 0.5)]
 
     def rows(self, split: str) -> list[Task]:
         return questions(split)

@@ -1,0 +1,1 @@
+"""`abbel serve`: an OpenAI-compatible endpoint that gives any agent a memory."""

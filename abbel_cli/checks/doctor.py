@@ -24,6 +24,8 @@ def examine() -> dict[str, Any]:
     machine = Machine.detect()
     engine = choose_engine("auto", machine)
     advice = ["abbel train combolock" if machine.has_gpu else "abbel train demo"]
+    if machine.has_gpu:
+        advice.insert(0, "abbel doctor --check, which tries the training path on this card")
     if machine.has_gpu and engine != "vllm":
         advice.insert(0, f"{install_command('vllm')}, for several times faster sampling")
     if not machine.has_gpu and shutil.which("nvidia-smi"):

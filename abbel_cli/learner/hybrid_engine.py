@@ -79,8 +79,10 @@ class HybridEngine:
 
 
 @contextmanager
-def open_hybrid_engine(engine: str, memory_plan: MemoryPlan, settings: TrainSettings) -> Iterator[HybridEngine]:
-    sleeps = engine == "vllm" and memory_plan.must_sleep()
+def open_hybrid_engine(
+    engine: str, memory_plan: MemoryPlan, settings: TrainSettings, always_sleeps: bool = False
+) -> Iterator[HybridEngine]:
+    sleeps = engine == "vllm" and (always_sleeps or memory_plan.must_sleep())
     objective = Objective(
         settings.loss_function, settings.kl_coef, settings.entropy_coef, settings.temperature, settings.staleness > 0
     )
@@ -102,7 +104,11 @@ _ADAPTER_SCALE = 0.1
 
 async def check_sync(hybrid: HybridEngine, chat: ChatFormat) -> None:
     """Checks sleep and the sync, before any stored state is loaded. It leaves the learner as it was, not the engine."""
-    policy, probe = hybrid.learner.policy, probe_tokens(chat, hybrid.sampler.backend.context)
+    await check_sync_on(hybrid, probe_tokens(chat, hybrid.sampler.backend.context))
+
+
+async def check_sync_on(hybrid: HybridEngine, probe: Tokens) -> None:
+    policy = hybrid.learner.policy
     before = await _scores(hybrid, probe)
     hybrid.sampler.backend.sleep()
     hybrid.sampler.backend.wake()

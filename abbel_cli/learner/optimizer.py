@@ -95,6 +95,7 @@ class Optimizer:
 
 def _move_gradient(weight: Tensor, master: Tensor) -> None:
     """Adds a micro-batch's gradient to the fp32 copy's."""
-    assert weight.grad is not None
+    if weight.grad is None:  # A compiled half of a layer reaches the other half's weights, with nothing for them.
+        return
     master.grad = weight.grad.float() if master.grad is None else master.grad.add_(weight.grad)
     weight.grad = None

@@ -17,6 +17,9 @@ _QWEN = {
     "max_position_embeddings": 32768,
 }
 SHAPES = {
+    "smollm2-135m": {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": 30}
+    | {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+    | {"vocab_size": 49152, "tie_word_embeddings": True, "max_position_embeddings": 8192},
     "qwen2.5-1.5b": _QWEN
     | {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2}
     | {"vocab_size": 151936, "tie_word_embeddings": True},

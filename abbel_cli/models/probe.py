@@ -16,6 +16,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from abbel_cli.models.adapters import lora_layers
 from abbel_cli.models.attention import Attention, as_bias, masked_attention, soft_cap
 from abbel_cli.models.layers import hidden_states, use_layouts
 from abbel_cli.models.recurrent import over_tree
@@ -26,7 +27,7 @@ PLAIN_UPDATE = "the update takes one call at a time and shares no prefix (about 
 _REACH = re.compile(r"(.*_)?window(_size)?|attention_chunk_size|index_topk|floor_scale")
 """Settings that count tokens. The probe must cross each, so they shrink."""
 _WINDOW, _WIDTH, _VOCABULARY = 5, 32, 128
-_TRUNK, _BRANCH = 8, 4
+_TRUNK, _BRANCH = 9, 4
 _TOLERANCE = 2e-4
 
 
@@ -47,6 +48,8 @@ class Probe:
     """By the module's name."""
     state_bytes: int = 0
     """What the recurrent layers hold for one sequence."""
+    mixes_adapters: bool = False
+    """Whether every linear layer reads the row of tokens as it is, so that each token may have its own adapter."""
     logit_scale: float = 1.0
     logit_cap: float | None = None
 
@@ -118,12 +121,15 @@ def _compare(model: PreTrainedModel) -> Probe:
 
     use_layouts(model)
     layout = _DenseLayout({module: name for name, module in model.named_modules()})
+    rows = set[int]()
+    for linear in lora_layers(model).values():
+        linear.register_forward_pre_hook(lambda _, inputs: rows.add(inputs[0].shape[-2]))
     hidden = hidden_states(model, ids, layout.positions, layout)[-_BRANCH:]
     raw = model.get_output_embeddings()(hidden).double()
     uncapped = (expected.double() / cap).atanh() * cap if cap else expected.double()
     scale = ((uncapped * raw).sum() / raw.square().sum()).item()
     scale = 1.0 if abs(scale - 1) < _TOLERANCE else float(f"{scale:.6g}")
-    found = Probe(None, layout.shapes, layout.state_bytes, scale, cap)
+    found = Probe(None, layout.shapes, layout.state_bytes, rows == {len(ids)}, scale, cap)
     error = ((found.logits(model, hidden) - expected).norm() / expected.norm()).item()
     if not layout.shapes:
         return Probe("it has no attention that transformers lets abbel replace")

@@ -6,7 +6,7 @@ import torch
 from abbel_cli.bench.workload import lock_step
 from abbel_cli.core.settings import TrainSettings
 from abbel_cli.learner.objective import Objective
-from abbel_cli.models.defaults import PAPER_MODEL, SMALL_MODEL, default_model, random_model
+from abbel_cli.models.defaults import PAPER_MODEL, SHAPES, SMALL_MODEL, default_model, random_model
 from abbel_cli.models.machine import GIB, Machine
 from abbel_cli.models.memory_plan import MemoryPlan
 from abbel_cli.runs.plan import default_rank, training_memory
@@ -86,3 +86,23 @@ def test_doctor(abbel):
     assert (
         findings["packages"]["torch"] == torch.__version__ and "GiB" in findings["memory to train"]["qwen2.5-7b, LoRA"]
     )
+
+
+@pytest.fixture
+def tiny_check(monkeypatch):
+    small = {"hidden_size": 72, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 320}
+    monkeypatch.setitem(SHAPES, "smollm2-135m", SHAPES["smollm2-135m"] | small | {"initializer_range": 0.1})
+
+
+def test_doctor_checks_the_training_path(abbel, tiny_check):
+    lines = abbel("doctor", "--check", "--json").json["check"]
+    stages = ["LoRA: sync", "LoRA: step 2", "LoRA: save and resume", "all weights: sync", "all weights: step 2"]
+    assert all(lines[stage].startswith("ok") for stage in stages) and "measured" in lines["LoRA: update's memory"]
+
+
+def test_doctor_names_the_stage_that_failed_and_goes_on(abbel, tiny_check, monkeypatch):
+    monkeypatch.setattr("abbel_cli.learner.optimizer.Optimizer.load", lambda *_: None)
+    result = abbel("doctor", "--check", "--json")
+    lines = json.loads(result.out)["check"]
+    assert result.code == 1 and lines["LoRA: save and resume"].startswith("FAILED")
+    assert lines["all weights: step 2"].startswith("ok")

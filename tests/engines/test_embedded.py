@@ -8,7 +8,7 @@ import torch
 
 from abbel_cli.engines.embedded import pages, runners
 from abbel_cli.engines.embedded.backend import EmbeddedBackend
-from abbel_cli.engines.sampler import Request, Sampler
+from abbel_cli.engines.sampler import Request, SampledTokens, Sampler
 from abbel_cli.models import attention
 from abbel_cli.util.concurrency import gather
 from abbel_cli.util.errors import AbbelError
@@ -79,7 +79,9 @@ def test_bf16_is_within_rounding(tiny, architecture):
 def test_compiled_sampling_matches_the_stock_model(tiny, architecture, precision, tolerance):
     sampler, requests = sampler_for(tiny(architecture), precision, compile=True), ragged_requests()
     assert sampler.backend._runner.compiled
-    assert_plain(tiny(architecture), requests, complete(sampler, requests), tolerance)
+    with torch.compiler.set_stance("fail_on_recompile"):  # The graphs of the first layer serve them all.
+        results = complete(sampler, requests)
+    assert_plain(tiny(architecture), requests, results, tolerance)
 
 
 @pytest.mark.parametrize("check", engine_checks.ALL)
@@ -110,11 +112,13 @@ def test_samples_follow_the_whole_distribution_whatever_the_generation_config_sa
     assert complete(sampler_for(source), [Request([5, 6], 1, temperature=0)])[0].ids == [expected.argmax()]
 
 
-def test_the_instructions_are_computed_once(tiny):
-    sampler, computed = sampler_for(tiny()), []
+@pytest.mark.parametrize(("architecture", "times"), [("llama", 1), ("qwen3_5_text", 2)])
+def test_the_instructions_are_not_computed_for_each_call(tiny, architecture, times):
+    """A recurrent state is kept where prompts are seen to part, which takes a second prompt."""
+    sampler, computed = sampler_for(tiny(architecture)), []
     sampler.backend.model.model.embed_tokens.register_forward_hook(lambda _, ids, __: computed.append(ids[0].numel()))
     complete(sampler, [Request([7] * 100 + [n] * 10, 1) for n in range(10, 18)])
-    assert sum(computed) == 100 + 8 * 10
+    assert sum(computed) == times * 100 + 8 * 10
 
 
 def test_conversations_that_nearly_fill_the_cache_are_not_computed_again(tiny):
@@ -128,7 +132,7 @@ def test_conversations_that_nearly_fill_the_cache_are_not_computed_again(tiny):
     assert_plain(tiny(), requests, results)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "windowed"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text", "chunked"])
 @pytest.mark.parametrize("check", engine_checks.ALL)
 def test_what_every_local_engine_must_do(tiny, tmp_path, architecture, check):
     source = tiny(architecture)
@@ -149,6 +153,26 @@ def test_an_adapter_of_another_model_is_refused(tiny, tmp_path):
     write_adapter(tmp_path, tiny("qwen3").folder)
     with pytest.raises(AbbelError, match="another base model"):
         sampler_for(tiny()).backend.load_adapter("other", tmp_path)
+
+
+def test_a_helper_and_the_policy_share_a_gpu_by_time(monkeypatch):
+    steps = []
+
+    class Timed:
+        def __init__(self, cost):
+            self.cost = cost
+
+        def add(self, key, request):
+            self.left = request.max_tokens
+
+        def step(self):
+            steps.append(self.cost)
+            self.left -= 1
+            return {} if self.left else {0: SampledTokens()}
+
+    monkeypatch.setattr("abbel_cli.engines.sampler.perf_counter", lambda: sum(steps))
+    asyncio.run(gather(Sampler(Timed(cost), shares_by_time=True).complete(Request([1], 40)) for cost in (1, 4)))
+    assert Counter(steps[:40]) == {1: 32, 4: 8}
 
 
 def test_a_broken_model_stops_the_job(tiny):

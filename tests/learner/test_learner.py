@@ -77,12 +77,12 @@ def test_a_machine_that_cannot_compile_trains_without(abbel, toy_recipe, monkeyp
 
 
 @pytest.mark.parametrize("rank", [0, 4])
-@pytest.mark.parametrize("layout", ["blockwise", "varlen"])
+@pytest.mark.parametrize(("architecture", "layout"), [("qwen3", "blockwise"), ("qwen3_5_text", "varlen")])
 @pytest.mark.parametrize(("micro_batch", "lanes"), [(60, 1), (60, 2), (1, 1)])
 def test_the_start_of_all_calls_is_computed_once_for_all_micro_batches(
-    tiny, tmp_path, rank, layout, micro_batch, lanes
+    tiny, tmp_path, rank, architecture, layout, micro_batch, lanes
 ):
-    learner, batch = learner_for(tiny("qwen3"), rank, micro_batch=micro_batch, lanes=lanes), rows()[:6]
+    learner, batch = learner_for(tiny(architecture), rank, micro_batch=micro_batch, lanes=lanes), rows()[:6]
     if layout == "varlen":
         learner.policy._layout = partial(VarlenLayout, kernel=varlen_by_the_book)
     if micro_batch == 1:  # The trunk is now part of the shared start, and the longest row has to be recomputed.
@@ -91,7 +91,7 @@ def test_the_start_of_all_calls_is_computed_once_for_all_micro_batches(
             [*batch, TrainingSample(Tokens(batch[0].tokens.prompt * 3, [5], [0.0]), 1.0)],
         )
     update = learner.backward(batch)
-    assert_close(gradients(learner), plain_update(learner, tiny("qwen3"), tmp_path, batch=batch)[1])
+    assert_close(gradients(learner), plain_update(learner, tiny(architecture), tmp_path, batch=batch)[1])
     assert micro_batch == 1 or update.computed_tokens < sum(map(len, pack(batch, micro_batch, "cpu"))) + 85 * (
         lanes - 1
     )
@@ -111,6 +111,13 @@ def test_no_lane_is_the_first_to_use_a_leaf(tiny, monkeypatch, batch):
     monkeypatch.setattr(learner.accumulator, "_loss", counting)
     learner.backward(batch)
     assert min(owners) > 1
+
+
+def test_forks_one_token_apart_carry_their_recurrent_state(tiny, tmp_path):
+    learner = learner_for(tiny("qwen3_5_text"))
+    batch = [TrainingSample(Tokens([7] * n, [8, 9][:size], []), n - 2.5) for n in range(1, 6) for size in (1, 2)]
+    learner.backward(batch)
+    assert_close(gradients(learner), plain_update(learner, tiny("qwen3_5_text"), tmp_path, batch=batch)[1])
 
 
 def test_importance_weights_match_the_plain_reference(tiny, tmp_path):
@@ -193,9 +200,10 @@ def test_bf16_gradients_are_within_rounding(tiny, tmp_path, device, rank, compil
     machine = cpu("bf16") if device == "cpu" else Machine.detect("bf16")
     learner = learner_for(tiny(), rank, objective, machine=machine, compile=compile, lanes=1 + (device == "cpu"))
     assert learner.policy.compiled == compile
-    learner.backward(rows())
+    learner.accumulator.micro_batch_tokens = 60  # So that they share a prefix.
+    learner.backward(rows()[:6])
     assert (learner.policy.attention == "blockwise") == (device == "cpu")
-    assert_close(gradients(learner), plain_update(learner, tiny(), tmp_path, objective)[1], 0.08)
+    assert_close(gradients(learner), plain_update(learner, tiny(), tmp_path, objective, rows()[:6])[1], 0.08)
 
 
 @pytest.mark.parametrize(("rank", "compile"), [(0, False), (4, False), (0, True)])
@@ -284,6 +292,12 @@ def test_running_out_of_memory_redoes_the_step_in_smaller_passes(tiny, monkeypat
     assert squeezed.backward(rows()).loss == pytest.approx(unshard.backward(rows()).loss, abs=1e-6)
     assert squeezed.accumulator.micro_batch_tokens < 1024
     assert_close(gradients(squeezed), gradients(unshard))
+
+
+def test_running_out_of_memory_never_turns_recomputation_off(tiny):
+    accumulator = learner_for(tiny(), micro_batch=2048, stored=100).accumulator
+    accumulator.shrink()
+    assert (accumulator.micro_batch_tokens, accumulator.stored_tokens) == (1024, 100)
 
 
 def test_base_weights_are_bit_identical_after_a_hundred_lora_syncs(tiny, tmp_path):

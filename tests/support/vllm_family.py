@@ -15,10 +15,12 @@ from abbel_cli.engines.chat import ChatFormat
 from abbel_cli.engines.sampler import Request
 from abbel_cli.learner.hybrid_engine import check_sync, open_hybrid_engine
 from abbel_cli.learner.packing import TrainingSample
+from abbel_cli.models.layers import text_decoder
 from abbel_cli.models.machine import Machine
 from abbel_cli.models.source import ModelSource
 from abbel_cli.runs.plan import training_memory
 from tests.support.models import write_model
+from tests.support.vllm_process import run_python
 
 PROMPT = list(range(5, 45))
 
@@ -49,10 +51,24 @@ async def measure(folder, family, rank):
             backend.load_model(source)
             backend.load_model(ModelSource.find(str(folder / "saved")))
         engines = {tensor.untyped_storage().data_ptr() for tensor in backend.weights()}
-        frozen = [w for name, w in policy.model.named_parameters() if not w.requires_grad and w.dim() > 1]
+        frozen = [w for w in text_decoder(policy.model).parameters() if not w.requires_grad and w.dim() == 2]
         copies = sum(w.untyped_storage().data_ptr() not in engines for w in frozen)
         gaps = {"stale": stale.logprob_gap, "synced": synced.logprob_gap, "saved": (await update()).logprob_gap}
         return gaps | {"frozen_matrices": len(frozen), "held_twice": copies}
+
+
+def through_vllm(folder, *cases):
+    lines = run_python("-m", "tests.support.vllm_family", folder, *cases).splitlines()
+    found = [json.loads(line) for line in lines if line.startswith("{")]
+    assert [one["case"] for one in found] == list(cases)
+    return found
+
+
+def assert_follows(found):
+    """The engine lags before a sync and not after it, and with LoRA no frozen matrix of the text model is a copy."""
+    assert "error" not in found, found["error"]
+    assert max(found["synced"], found["saved"]) < 1e-3 < 0.03 < found["stale"], found
+    assert found["case"].endswith(":0") or found["held_twice"] == 0 < found["frozen_matrices"], found
 
 
 if __name__ == "__main__":

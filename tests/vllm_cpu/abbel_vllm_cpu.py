@@ -5,6 +5,7 @@ VLLM_TARGET_DEVICE is cpu. Speculative decoding is not supported.
 """
 
 import os
+from typing import get_type_hints
 from unittest.mock import patch
 
 import torch
@@ -29,7 +30,7 @@ def register():
         setattr(_cpu_ops, OPERATORS[-1].__name__, OPERATORS.pop())
     from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 
-    gated_delta_layer.__annotations__ = gdn_attention.cpu_gdn_attention_core.__annotations__
+    gated_delta_layer.__annotations__ = get_type_hints(gdn_attention.cpu_gdn_attention_core)
     gdn_attention.cpu_gdn_attention_core = gated_delta_layer
     configure = CpuPlatform.check_and_update_config
 

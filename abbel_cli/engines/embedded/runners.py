@@ -83,7 +83,14 @@ class BatchedRunner:
             return [prompts, self._states([(sequence, 1) for sequence in sequences], compile)]
 
     def step(self, sequences: list[Sequence]) -> None:
-        batch, reads, size = self._schedule(sequences), list[int](), 0
+        passes = defaultdict[Adapter | None, list[tuple[Sequence, int]]](list)
+        for sequence, count in self._schedule(sequences):
+            passes[None if self.probe.mixes_adapters else sequence.adapter].append((sequence, count))
+        for batch in passes.values():
+            self._pass(batch)
+
+    def _pass(self, batch: list[tuple[Sequence, int]]) -> None:
+        reads, size = list[int](), 0
         for sequence, count in batch:
             size += count
             reads += range(size - sequence.reads(count), size)

@@ -53,17 +53,9 @@ SEEDS ?= 1 2 3
 STUDY ?= study-full study-abbel study-abbel-domain
 PAPER ?= lock-full lock-full-beliefs lock-abbel lock-abbel-domain
 
-# Trains and sweeps each of the recipes $(2) on each seed, into runs/$(1). Repeating it continues where it stopped.
-define experiment
-	set -e; for seed in $(SEEDS); do for recipe in $(2); do \
-		$(BIN)/abbel train $$recipe --seed $$seed --out runs/$(1)/$$recipe-seed$$seed $(ARGS); \
-		$(BIN)/abbel eval --ckpts runs/$(1)/$$recipe-seed$$seed; \
-	done; done
-	$(BIN)/abbel report $(foreach recipe,$(2),runs/$(1)/$(recipe)-seed*) --out runs/$(1)/report $(3)
-endef
-
 study: .venv/.ready
-	$(call experiment,study,$(STUDY))
+	$(BIN)/abbel study $(STUDY) --seeds "$(SEEDS)" --out runs/study $(ARGS)
 
 paper: .venv/.ready
-	$(call experiment,paper,$(PAPER),--published recipes/lock/published.csv)
+	$(BIN)/abbel study $(PAPER) --seeds "$(SEEDS)" --out runs/paper $(ARGS)
+	$(BIN)/abbel report runs/paper/*-seed* --out runs/paper/report --published recipes/lock/published.csv

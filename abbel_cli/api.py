@@ -102,8 +102,8 @@ def study(
     from abbel_cli.studies.job import run_study
 
     with _job(target, settings) as (name, flags):
-        design = design_study(load_recipe(name, trust_code), flags, vary, seeds, test_vary, test)
-        job = run_study(design, Path(out) if out else None, workers, progress or LiveProgress())
+        design = design_study([load_recipe(name, trust_code)], flags, vary, seeds, test_vary, test)
+        job = run_study(design, Path(out) if out else None, progress or LiveProgress(), workers)
         result = run_blocking(job, run_interruptibly)
         report = write_report(result.folders, result.report, None, 30, Progress())
     if problems := [*result.problems, *report.problems]:

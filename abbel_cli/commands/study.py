@@ -18,11 +18,12 @@ def build(args: list[str]) -> typer.Typer:
 
 
 def study(
-    target: Annotated[str, typer.Argument(help="An environment or a recipe, which may hold the whole study.")],
+    targets: Annotated[list[str], typer.Argument(metavar="TARGET...", help="Environments or recipes to compare.")],
     vary: Vary = None,
     seeds: Annotated[str | None, typer.Option(help="The training seeds, such as 1,2,3.")] = None,
     test_vary: Vary = None,
     workers: Annotated[int | None, typer.Option(min=1, help="Runs at once; by default, as many as fit.")] = None,
+    gpus: Annotated[int, typer.Option(min=1, help="GPUs for each run.")] = 1,
     out: Out = None,
     trust_code: TrustCode = False,
     json: Json = False,
@@ -31,10 +32,11 @@ def study(
 ) -> None:
     """Train every combination on each seed, evaluate all on the same tasks, and write one report."""
     listed = seeds.replace(",", " ").split() if seeds else ()
-    design = design_study(load_recipe(target, trust_code), flags, variations(vary), listed, variations(test_vary))
+    recipes = [load_recipe(target, trust_code) for target in targets]
+    design = design_study(recipes, flags, variations(vary), listed, variations(test_vary))
     from abbel_cli.studies.job import run_study
 
-    result = run_live(lambda progress: run_study(design, out, workers, progress))
+    result = run_live(lambda progress: run_study(design, out, progress, workers, gpus))
     report(result.folders, out=result.report, json=json)
     if result.problems:
         raise UserError("\nError: ".join(result.problems))

@@ -99,7 +99,7 @@ def is_rank() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
-def launch(count: int, args: Sequence[str]) -> int:
+def launch(count: int, args: Sequence[str], module: str = "abbel_cli") -> int:
     """Returns the exit status. Without a GPU the ranks share the CPU, which is good for trying a setup only."""
     import torch
     from torch.distributed.elastic.multiprocessing.api import SignalException
@@ -116,7 +116,7 @@ def launch(count: int, args: Sequence[str]) -> int:
     here = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
     config = LaunchConfig(1, 1, count, run_id=uuid4().hex, max_restarts=0, **here)  # type: ignore[arg-type]
     try:
-        elastic_launch(config, sys.executable)("-m", "abbel_cli", *args)
+        elastic_launch(config, sys.executable)("-m", module, *args)
     except SignalException:
         return 130
     except ChildFailedError as error:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from abbel_cli.util.errors import UserError
 from abbel_cli.util.sequences import combinations_of
 
 _AFTER_THE_WARM_START = ("Algorithm", "Belief grading", "Checkpoints", "Logging")
+_OF_THE_TEST = EvalSettings.model_fields.keys() - TrainSettings.model_fields.keys()
 _GRPO_ONLY = ("steps", "tasks_per_step", "group_size", "lr", "kl_coef", "entropy_coef", "staleness")
 
 
@@ -60,39 +62,32 @@ class Design:
 
 
 def design_study(
-    recipe: Recipe,
+    recipes: Sequence[Recipe],
     flags: Mapping[str, Any],
     vary: Mapping[str, Sequence[Any]],
     seeds: Sequence[Any],
     test_vary: Mapping[str, Sequence[Any]],
     test: Mapping[str, Any] = {},
 ) -> Design:
-    """Crosses the recipe's named settings with all that is varied. A flag replaces the recipe's list of that name."""
-    values = dict(recipe.values)
+    """Crosses the recipes, the named settings and all that is varied. A flag replaces the recipe's list of a name."""
     given = {"vary": vary, "test_vary": test_vary, **({"seeds": seeds} if seeds else {})}
-    section = validate(StudySection, merge(values.pop("study", None) or {}, given))
+    section = validate(StudySection, merge(recipes[0].values.get("study") or {}, given))
     vary = {name: listed for name, listed in section.vary.items() if name in vary or name not in flags}
     if name := min({"seed", *flags} & vary.keys(), default=None):
         raise UserError(f"--vary cannot take {name}, which {'--seeds' if name == 'seed' else 'a flag'} gives; drop it.")
     if name := next((name for name, listed in [*vary.items(), *section.test_vary.items()] if not listed), None):
         raise UserError(f"The study varies {name} over no values; list some.")
-    of_test = EvalSettings.model_fields.keys() - TrainSettings.model_fields.keys()
-    of_test -= recipe.env_class.Settings.model_fields.keys()
-    base = replace(recipe, values=values, test=merge(recipe.test, test), given=frozenset())
     arms = []
-    for label, own in (section.settings or {"": {}}).items():
-        for chosen in combinations_of(vary):
-            changes = merge(own, flags, chosen)
-            tested = merge(
-                base.test, changes.pop("test", {}), {name: changes.pop(name) for name in of_test & {*changes}}
-            )
-            name = "-".join(
-                [label, *(f"{name}={Path(str(value)).name.rpartition(':')[2]}" for name, value in chosen.items())]
-            )
-            arms.append(
-                Arm(folder_name(name.lstrip("-") or recipe.name, {}), replace(base, test=tested).overridden(changes))
-            )
-    design = Design(recipe.name, arms, list(dict.fromkeys(section.seeds)), section.test_vary)
+    for recipe, (label, own), chosen in product(recipes, (section.settings or {"": {}}).items(), combinations_of(vary)):
+        changes = merge(own, flags, chosen)
+        of_test = changes.keys() & (_OF_THE_TEST - recipe.env_class.Settings.model_fields.keys())
+        tested = merge(recipe.test, test, changes.pop("test", {}), {name: changes.pop(name) for name in of_test})
+        values = {name: value for name, value in recipe.values.items() if name != "study"}
+        words = [f"{name}={Path(str(value)).name.rpartition(':')[2]}" for name, value in chosen.items()]
+        name = "-".join(filter(None, [recipe.name if len(recipes) > 1 else "", label, *words])) or recipe.name
+        changed = replace(recipe, values=values, test=tested, given=frozenset()).overridden(changes)
+        arms.append(Arm(folder_name(name, {}), changed))
+    design = Design(recipes[0].name, arms, list(dict.fromkeys(section.seeds)), section.test_vary)
     design = replace(design, arms=_without_idle_settings(design))
     for arm in design.arms:
         for chosen in combinations_of(design.test_vary):
@@ -105,6 +100,8 @@ def _without_idle_settings(design: Design) -> list[Arm]:
     distinct, idle, given, effective = dict[str, Arm](), dict[str, str](), set[str](), set[str]()
     for arm in design.arms:
         recipe = arm.recipe
+        if recipe.untrusted:
+            recipe.for_training()  # It names what needs --trust-code.
         if recipe.values.get("grader") and not _writes_beliefs(recipe):
             idle["grader"], given = "a mode with belief calls", given | (recipe.given & {"grader"})
             recipe = replace(recipe, values={**recipe.values, "grader": None})

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from abbel_cli.agent.episode import check_budget
+from abbel_cli.distributed.ranks import RankGroup
 from abbel_cli.engines.clients import Clients
 from abbel_cli.evaluation.sweep import EvalRequest, evaluate
 from abbel_cli.runs.folder import Run
@@ -44,13 +45,15 @@ class StudyResult:
     problems: list[str]
 
 
-async def run_study(design: Design, out: Path | None, workers: int | None, progress: Progress) -> StudyResult:
+async def run_study(
+    design: Design, out: Path | None, progress: Progress, workers: int | None = None, gpus: int = 1
+) -> StudyResult:
     """Does what `out` still lacks. A run that fails is named among the problems, and the others go on."""
     out = (out or Path("runs") / design.name).resolve()
     with lock_folder(out, _MARKER):
         if design.is_served:
             return StudyResult(await _evaluate_served(design, out, progress), out / "report", [])
-        return await _train_all(design, out, workers, progress)
+        return await _train_all(design, out, workers, gpus, progress)
 
 
 def _begin(design: Design, out: Path) -> None:
@@ -81,13 +84,13 @@ async def _evaluate_served(design: Design, out: Path, progress: Progress) -> lis
     return folders
 
 
-async def _train_all(design: Design, out: Path, workers: int | None, progress: Progress) -> StudyResult:
+async def _train_all(design: Design, out: Path, workers: int | None, gpus: int, progress: Progress) -> StudyResult:
     runs = [
         _Run(arm, seed, out / f"{arm.name}-seed{seed}")
         for arm in design.arms
         for seed in design.seeds or [arm.recipe.for_training().settings.seed]
     ]
-    slots = await _check_resources(runs, out, workers, progress)
+    slots = await _check_resources(runs, out, workers, gpus, progress)
     _begin(design, out)
     progress.begin(f"Runs, {len(slots)} at a time", len(runs))
     waiting, problems = iter(runs), list[str]()
@@ -97,7 +100,7 @@ async def _train_all(design: Design, out: Path, workers: int | None, progress: P
             alike = [one for one in runs if (one.seed, keys[one.arm.name]) == (run.seed, keys[run.arm.name])]
             log = out / "logs" / f"{run.folder.name}.log"
             progress.note(f"{run.folder.name} begins; see {log}.")
-            if await _in_a_process(run, design, [one.folder for one in alike], variables, log):
+            if await _in_a_process(run, design, [one.folder for one in alike], variables, gpus, log):
                 cause = log.read_text(errors="replace").strip().rpartition("\n")[2].removeprefix("Error: ")
                 problems.append(f"{run.folder.name} failed, as {log} shows: {cause[:300] or 'it was killed'}")
                 progress.note(problems[-1])
@@ -111,7 +114,7 @@ async def _train_all(design: Design, out: Path, workers: int | None, progress: P
 
 
 async def _check_resources(
-    runs: list[_Run], out: Path, workers: int | None, progress: Progress
+    runs: list[_Run], out: Path, workers: int | None, gpus: int, progress: Progress
 ) -> list[dict[str, str]]:
     """Refuses a run that cannot start, or a study too large for the disk. Returns each worker's variables."""
     import torch
@@ -123,7 +126,7 @@ async def _check_resources(
     plans = {}
     for run in runs:
         if run.arm.name not in plans or Run(run.folder).exists:
-            async with Clients() as clients:
+            async with Clients(ranks=RankGroup(size=gpus)) as clients:
                 job = await checked_job(run.arm.recipe.overridden({"seed": run.seed}), Run(run.folder), clients)
                 check_budget(job.game, job.settings, job.plan.chat)
             plans[run.arm.name] = job.plan
@@ -137,10 +140,11 @@ async def _check_resources(
         )
     if cards := torch.cuda.device_count():
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(cards)))).split(",")
-        return [{"CUDA_VISIBLE_DEVICES": card} for card in visible[: min(workers or cards, cards, len(runs))]]
+        shares = [visible[start : start + gpus] for start in range(0, max(cards - gpus, 0) + 1, gpus)]
+        return [{"CUDA_VISIBLE_DEVICES": ",".join(share)} for share in shares[: workers or len(runs)]]
     cores = torch.get_num_threads()
     count = min(workers or max(min(cores, psutil.virtual_memory().available // memory), 1), len(runs))
-    return [{"OMP_NUM_THREADS": str(max(cores // count, 1))}] * count
+    return [{"OMP_NUM_THREADS": str(max(cores // count // gpus, 1))}] * count
 
 
 def _checkpoint_bytes(plan: "Plan") -> int:
@@ -152,11 +156,21 @@ def _checkpoint_bytes(plan: "Plan") -> int:
     return trained + (sizes.weights if settings.warm_start_steps else 0)
 
 
-async def _in_a_process(run: _Run, design: Design, alike: list[Path], variables: dict[str, str], log: Path) -> int:
+async def _in_a_process(
+    run: _Run, design: Design, alike: list[Path], variables: dict[str, str], gpus: int, log: Path
+) -> int:
     """Trains and evaluates one run. Returns the exit status."""
     recipe = _write_recipe(run.arm, run.folder.parent / "recipes" / f"{run.folder.name}.yaml", seed=run.seed)
     order = {"recipe": recipe, "out": run.folder, "alike": alike, "vary": design.test_vary}
-    command = [sys.executable, "-P", "-m", "abbel_cli.studies.worker", json.dumps(order, default=str), str(os.getpid())]
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "abbel_cli.studies.worker",
+        json.dumps(order, default=str),
+        str(os.getpid()),
+        str(gpus),
+    ]
     with log.open("ab") as output:
         streams: dict[str, Any] = {"stdin": asyncio.subprocess.DEVNULL, "stdout": output, "stderr": output}
         # In a session of its own, it gets one signal and not the terminal's too, which would cut its saving short.

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from abbel_cli.cpu.allocator import keep_freed_memory
+from abbel_cli.distributed.ranks import RankGroup, is_rank, join_ranks, launch
 from abbel_cli.evaluation.sweep import EvalRequest, evaluate
 from abbel_cli.runs.recipe import load_recipe
 from abbel_cli.training.job import train
@@ -30,10 +31,11 @@ class _Log(Progress):
         self.note("  ".join(f"{name} {metrics[name]:.3g}" for name in ("step", "reward", "success", "step_s")))
 
 
-async def _work(recipe: str, out: str, alike: list[str], vary: dict[str, Any]) -> None:
-    await train(load_recipe(recipe), Path(out), _Log(), same_warm_start=[Path(run) for run in alike])
+async def _work(ranks: RankGroup, recipe: str, out: str, alike: list[str], vary: dict[str, Any]) -> None:
+    log = _Log() if ranks.is_leader else Progress()
+    await train(load_recipe(recipe), Path(out), log, ranks=ranks, same_warm_start=[Path(run) for run in alike])
     request = EvalRequest(recipe, [Path(out)], out=Path(out) / "eval" / "-".join(["test", *vary]), vary=vary)
-    if problems := (await evaluate(request, _Log())).problems:
+    if problems := (await evaluate(request, log, ranks)).problems:
         raise UserError(problems[0])
 
 
@@ -47,8 +49,13 @@ def _stop_with(parent: int) -> None:
 if __name__ == "__main__":
     sys.stdout = sys.stderr = MaskedStream(sys.stdout)
     keep_freed_memory()
-    in_background(lambda: _stop_with(int(sys.argv[2])))
+    order, parent, gpus = map(json.loads, sys.argv[1:])
+    if not is_rank():
+        in_background(lambda: _stop_with(parent))
     try:
-        run_interruptibly(_work(**json.loads(sys.argv[1])))
+        if gpus > 1 and not is_rank():
+            sys.exit(launch(gpus, sys.argv[1:], "abbel_cli.studies.worker"))
+        with join_ranks() as ranks:
+            run_interruptibly(_work(ranks, **order))
     except (AbbelError, KeyboardInterrupt) as error:
-        sys.exit(f"Error: {error or 'it was stopped'}")
+        sys.exit(f"Error: {str(error) or 'it was stopped'}")

@@ -100,7 +100,7 @@ class TrainingJob:
             Tracker(project, run.info()["id"], run.path, run.name, self.plan.setup.values(), self.progress) as tracker,
         ):
             if settings.warm_start_steps and not checkpoints.path(0).exists():
-                self._share_warm_start([Run(path) for path in same_warm_start])
+                self.ranks.on_leader(lambda: self._share_warm_start([Run(path) for path in same_warm_start]))
             if settings.warm_start_steps and not checkpoints.path(0).exists():
                 stored = await self._stored_demonstrations()
                 with self.ranks.leader_context(

@@ -70,3 +70,10 @@ def test_an_evaluation_has_a_row_for_each_value_of_any_setting(abbel, study):
     assert [(row["mode"], row["people"]) for row in rows] == [("abbel", 2), ("abbel", 3), ("full", 2), ("full", 3)]
     assert abbel("eval", "small.yaml", "--vary", "peeple=2").refused("people")
     assert abbel("eval", "small.yaml", "--vary", "keep-turns=1,2").refused("no effect")
+
+
+def test_several_recipes_are_compared_and_each_run_may_have_several_ranks(abbel, study):
+    Path("other.yaml").write_text("extends: small.yaml\nlr: 0.001")
+    result = abbel("study", "small.yaml", "other.yaml", "--gpus", 2, "--workers", 1, "--out", "s", "--json")
+    assert {(row["setting"], row["step"]) for row in result.json["rows"]} >= {("small", 1), ("other", 1)}
+    assert len(list(Path("s/other-seed0/checkpoints/step_1/optimizer").iterdir())) == 2

@@ -33,6 +33,7 @@ class TextWorld(Environment):
         from textworld_express import TextWorldExpressEnv
 
         self._host = host = TextWorldExpressEnv()
+        clients.callback(host._gateway.java_process.wait, 10)  # Or its finalizer would write to a closed pipe.
         clients.callback(host.close)
         try:
             host.load(self.settings.game, self.settings.game_params)

@@ -9,15 +9,17 @@ teacher: careless
 max_prompt_tokens: 48
 max_reply_tokens: 8
 warm_start_steps: 40
-steps: 40
-save_every: 40
+lora_rank: 16
+steps: 30
+save_every: 30
 tasks_per_step: 8
 group_size: 8
-lr: 2e-5
+lr: 3e-4
 test:
   episodes: 100
 study:
-  vary:
-    mode: [window, abbel]
+  settings:
+    window: {mode: window, teacher: exact} # It has nothing to choose, so it is shown the right answers.
+    belief: {mode: abbel}
   test_vary:
     turns: [4, 40]

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from abbel_cli.commands.display import console, print_json, summary_tables
+from abbel_cli.commands.display import console, print_json, run_plain, summary_tables
 from abbel_cli.commands.options import (
     Json,
     Out,
@@ -18,6 +18,7 @@ from abbel_cli.commands.options import (
     variations,
 )
 from abbel_cli.commands.ranks import COMMAND_LINE, Gpus, run_on_ranks
+from abbel_cli.commands.report import By
 from abbel_cli.core.settings import EvalSettings
 from abbel_cli.runs.folder import Run
 from abbel_cli.runs.recipe import Recipe, load_recipe
@@ -65,6 +66,7 @@ def evaluate(
     steps: Annotated[str | None, typer.Option(help="Only these steps of each run, such as 0,20,40.")] = None,
     watch: Annotated[bool, typer.Option("--watch", help="Follow the runs until their training ends.")] = False,
     vary: Vary = None,
+    by: By = None,
     out: Out = None,
     gpus: Gpus = 1,
     trust_code: TrustCode = False,
@@ -74,13 +76,15 @@ def evaluate(
 ) -> None:
     """Evaluate a run's starting model and checkpoints, or one --model, on the same seeded test tasks."""
     from abbel_cli.evaluation import sweep
+    from abbel_cli.reporting.breakdown import breakdown
 
     request = sweep.EvalRequest(target, ckpts or (), _numbers(steps), flags, out, watch, trust_code, variations(vary))
     result = run_on_ranks(gpus, lambda progress, ranks: sweep.evaluate(request, progress, ranks))
+    rows = run_plain(lambda progress: breakdown(result.folders, by, progress)) if by and result.rows else result.rows
     if json:
-        print_json(result.rows)
-    elif result.rows:
-        console().print(summary_tables(result.rows))
+        print_json(rows)
+    elif rows:
+        console().print(summary_tables(rows))
         console().print(f"Saved in {', '.join(map(str, result.folders))}.", soft_wrap=True)
     if result.problems:
         raise UserError("\nError: ".join(result.problems))

@@ -23,6 +23,7 @@ from abbel_cli.evaluation.store import EvalStore, RowId
 from abbel_cli.runs.fingerprint import Fingerprint
 from abbel_cli.runs.folder import Run
 from abbel_cli.runs.idle_settings import changed_among, idle_settings, refuse_idle
+from abbel_cli.runs.monitor import EvalMonitor
 from abbel_cli.runs.recipe import Recipe
 from abbel_cli.runs.tracking import Tracker
 from abbel_cli.util.errors import AbbelError, UserError, require
@@ -203,7 +204,7 @@ class EvalRunner:
         order = sorted((index, row) for row, (job, _) in enumerate(cast) for index in job.missing)
         plays = (_StoredEpisode(*cast[row], index) for index, row in self.ranks.local_share(order))
         handed_over: list[Episode] = []
-        done = (lambda episode: self.progress.advance()) if self.ranks.is_leader else handed_over.append
+        done = EvalMonitor(self.progress).add if self.ranks.is_leader else handed_over.append
         try:
             await play_all(plays, cast[0][0].setup.settings.concurrency, done)
         except AbbelError:

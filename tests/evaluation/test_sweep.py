@@ -89,6 +89,11 @@ def test_every_figure_follows_from_the_episodes(abbel, tiny):
         "peak_working_tokens": lambda e: peak(e) - e["fixed_tokens"],
         "prompt_tokens": lambda e: sum(call["prompt_tokens"] for call in e["calls"]),
         "reply_tokens": lambda e: sum(call["reply_tokens"] for call in e["calls"]),
+        "total_tokens": lambda e: sum(call["prompt_tokens"] + call["reply_tokens"] for call in e["calls"]),
+        "uncached_tokens": lambda e: sum(
+            c["prompt_tokens"] + c["reply_tokens"] - c["cached_tokens"] for c in e["calls"]
+        ),
+        "invalid_actions": lambda e: fmean(bad) if (bad := [not t["valid"] for t in e["turns"] if t["tag"]]) else None,
         "belief_tokens": lambda e: fmean(beliefs(e, "belief_tokens")) if beliefs(e, "belief") else None,
         "peak_belief_tokens": lambda e: max(beliefs(e, "belief_tokens"), default=None),
         "belief_accuracy": lambda e: fmean(map(bool, known)) if (known := beliefs(e, "belief_correct")) else None,

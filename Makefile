@@ -38,13 +38,8 @@ soak: .venv/.ready
 	$(BIN)/pytest tests/soak --soak $(SEED) $(ARGS)
 
 demo: .venv/.ready
-	$(BIN)/abbel train demo --out runs/demo
-	@echo "Before any training:"
-	$(BIN)/abbel eval demo --episodes 40 --out runs/demo/eval/untrained
-	@echo "After the warm start (step 0), and after GRPO:"
-	$(BIN)/abbel eval --ckpts runs/demo
-	$(BIN)/abbel play runs/demo
-	$(BIN)/abbel report runs/demo
+	$(BIN)/abbel study remember --workers 1 --out runs/remember $(ARGS)
+	$(BIN)/abbel play runs/remember/belief-seed0
 
 compare: .venv/.ready
 	@$(BIN)/python -m benchmarks.compare $(ARGS)

@@ -1,6 +1,7 @@
 """Tunes glibc's allocator for tensors in main memory."""
 
 import ctypes
+import os
 import platform
 import shutil
 
@@ -14,6 +15,9 @@ def keep_freed_memory() -> None:
         _GLIBC.mallopt(_TRIM_THRESHOLD, -1)
         _GLIBC.mallopt(_MMAP_THRESHOLD, 2**30)
         _GLIBC.mallopt(_ARENA_MAX, 1)  # Other threads' arenas do not keep to those limits.
+        # oneDNN keeps a kernel for each shape that it has met. Scattered over the heap, they pin the gaps between them.
+        for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(cache, "64")
 
 
 def return_freed_memory() -> None:

@@ -43,6 +43,8 @@ class Recipe:
     """The settings that the user gave for this job, as flags or in a recipe file of their own."""
     component_settings: frozenset[str] = frozenset()
     """Those of the user's own mode and grader. A job that does not use that component passes over them."""
+    study: Mapping[str, Any] = field(default_factory=dict)
+    """The section that only `abbel study` reads."""
 
     def overridden(self, flags: Mapping[str, Any]) -> "Recipe":
         """Returns the recipe under these flags. A file of code is fixed to the folder that it was named from."""
@@ -154,11 +156,11 @@ def load_recipe(target: str, trust_code: bool = False, env: str | None = None) -
     values, in_run = _read_with_parents(path, ()), (path.parent / RUN_MARKER).exists()
     foreign, home = in_run and not trust_code, path.resolve().parent
     values = relocated_values(values, home) if in_run else values
-    named, test = values.pop("env", None), values.pop("test", None) or {}
+    named, test, study = values.pop("env", None), values.pop("test", None) or {}, values.pop("study", None) or {}
     if not isinstance(named, str):
         raise UserError(f"{path} names no environment; add a line such as `env: combolock`.")
-    if not isinstance(test, dict):
-        raise UserError(f"`test` in {path} must hold settings, one `name: value` on each indented line.")
+    if section := next((name for name, one in (("test", test), ("study", study)) if not isinstance(one, dict)), None):
+        raise UserError(f"`{section}` in {path} must hold settings, one `name: value` on each indented line.")
     if foreign and ":" in named and env is None:
         raise UserError(f"The run {path.parent} names the code {named}; pass --trust-code to run it.")
     if foreign and ":" in str(test.get("mode")):
@@ -176,7 +178,7 @@ def load_recipe(target: str, trust_code: bool = False, env: str | None = None) -
     # A run's code may not be trusted, so it is not asked for its settings.
     has_code = any(":" in str(values.get(kind)) for kind in WITH_SETTINGS)
     known = frozenset([*values, *test] if has_code else ()) if in_run else _component_settings(values)
-    return Recipe(name, named, env_class, values, test, frozenset(untrusted), {}, frozenset(written), known)
+    return Recipe(name, named, env_class, values, test, frozenset(untrusted), {}, frozenset(written), known, study)
 
 
 def _component_settings(values: Mapping[str, Any]) -> frozenset[str]:

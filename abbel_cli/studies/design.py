@@ -71,7 +71,7 @@ def design_study(
 ) -> Design:
     """Crosses the recipes, the named settings and all that is varied. A flag replaces the recipe's list of a name."""
     given = {"vary": vary, "test_vary": test_vary, **({"seeds": seeds} if seeds else {})}
-    section = validate(StudySection, merge(recipes[0].values.get("study") or {}, given))
+    section = validate(StudySection, merge(recipes[0].study, given))
     vary = {name: listed for name, listed in section.vary.items() if name in vary or name not in flags}
     if name := min({"seed", *flags} & vary.keys(), default=None):
         raise UserError(f"--vary cannot take {name}, which {'--seeds' if name == 'seed' else 'a flag'} gives; drop it.")
@@ -82,10 +82,9 @@ def design_study(
         changes = merge(own, flags, chosen)
         of_test = changes.keys() & (_OF_THE_TEST - recipe.env_class.Settings.model_fields.keys())
         tested = merge(recipe.test, test, changes.pop("test", {}), {name: changes.pop(name) for name in of_test})
-        values = {name: value for name, value in recipe.values.items() if name != "study"}
         words = [f"{name}={Path(str(value)).name.rpartition(':')[2]}" for name, value in chosen.items()]
         name = "-".join(filter(None, [recipe.name if len(recipes) > 1 else "", label, *words])) or recipe.name
-        changed = replace(recipe, values=values, test=tested, given=frozenset()).overridden(changes)
+        changed = replace(recipe, test=tested, given=frozenset()).overridden(changes)
         arms.append(Arm(folder_name(name, {}), changed))
     design = Design(recipes[0].name, arms, list(dict.fromkeys(section.seeds)), section.test_vary)
     design = replace(design, arms=_without_idle_settings(design))

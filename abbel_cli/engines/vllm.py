@@ -61,10 +61,6 @@ def engine_options(plan: MemoryPlan, context: int, adapters: int, sleeps: bool) 
     }
     if source.config.get_text_config() is not source.config:
         options["language_model_only"] = True
-        if (
-            source.skeleton.config.get_text_config() is source.skeleton.config
-        ):  # The learner holds the text model alone.
-            options["hf_overrides"] = {"architectures": [type(source.skeleton).__name__]}
     if plan.lora_rank:
         options |= {"enable_lora": True, "max_lora_rank": served_rank(plan.lora_rank), "max_loras": adapters}
         if any(".experts" in name for name, _ in source.skeleton.named_parameters()):
@@ -91,6 +87,14 @@ def _adapting_fused_layers() -> AbstractContextManager[Any]:
     return patch.object(model_manager, "process_packed_modules_mapping", lambda *a, **k: fused | known(*a, **k))
 
 
+def _take_text_model_names(wrapper: Any) -> None:
+    """Has a vision wrapper take weights and adapters under the names of its text model alone."""
+    from vllm.model_executor.models.utils import WeightsMapper
+
+    parts = {f"model.{part}.": f"language_model.model.{part}." for part in ("layers", "embed_tokens", "norm")}
+    wrapper.hf_to_vllm_mapper = wrapper.hf_to_vllm_mapper | WeightsMapper(orig_to_new_prefix=parts)
+
+
 class VllmBackend:
     def __init__(self, memory_plan: MemoryPlan, context: int, adapters: int = 1, sleeps: bool = False) -> None:
         source, machine = memory_plan.source, memory_plan.machine
@@ -113,6 +117,8 @@ class VllmBackend:
             source.weight_files()
         with _adapting_fused_layers():
             self._llm = LLM(**engine_options(memory_plan, self.context, adapters, sleeps))
+        if type(source.skeleton.config) is not type(source.config):  # The learner has no wrapper, as with Qwen3.5.
+            self._llm.apply_model(_take_text_model_names)
         self._engine = self._llm.llm_engine
         self._adapters: dict[str, Any] = {}
         self._adapter_ids = count(1)

@@ -119,7 +119,7 @@ class MemoryPlan:
         mlp = self._dimension("intermediate_size", 4 * hidden)
         if experts := self._dimension("num_experts_per_tok", 0):
             mlp = experts * (self._dimension("moe_intermediate_size", mlp) + hidden)
-        of_hidden, of_mlp = (8.5, 3) if self.compile else (13, 4)
+        of_hidden, of_mlp = (6, 2.1) if self.compile else (13, 4)
         return (
             int(of_hidden * hidden + of_mlp * mlp) * self._dimension("num_hidden_layers") * self.machine.dtype.itemsize
         )

@@ -6,13 +6,16 @@ from tests.engines.test_embedded import assert_plain, complete, ragged_requests,
 from tests.learner.test_learner import plain_update
 from tests.support.learning import assert_close, gradients, learner_for, rows
 from tests.support.models import ARCHITECTURES, MORE_ARCHITECTURES, PLAIN
+from tests.support.vllm_family import assert_follows, through_vllm
+from tests.support.vllm_process import needs_vllm
 
 FAMILIES = [name for name in ARCHITECTURES | MORE_ARCHITECTURES if name not in PLAIN]
+ON_VLLM = ["llama", "phi3", "granitemoehybrid", "smollm3", "gemma3", "gpt_oss", "qwen3_moe", "qwen3_5"]
 
 
 @pytest.fixture(autouse=True)
-def only_in_a_soak(request):
-    if request.config.getoption("--soak") is None:
+def only_in_a_soak(soak):
+    if not soak:
         pytest.skip("run `make soak`")
 
 
@@ -36,3 +39,12 @@ def test_sampling(tiny, family):
     sampler, requests = sampler_for(tiny(family)), ragged_requests(6)
     for _ in ("cold", "from cached prefixes"):
         assert_plain(tiny(family), requests, complete(sampler, requests))
+
+
+@needs_vllm
+@pytest.mark.parametrize("family", ON_VLLM)
+def test_through_vllm(tmp_path, family):
+    if family in ("gemma3", "qwen3_5"):
+        pytest.importorskip("torchvision")
+    for found in through_vllm(tmp_path, f"{family}:0", f"{family}:4"):
+        assert_follows(found)

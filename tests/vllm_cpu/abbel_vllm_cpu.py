@@ -30,7 +30,7 @@ def register():
         setattr(_cpu_ops, OPERATORS[-1].__name__, OPERATORS.pop())
     from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 
-    gated_delta_layer.__annotations__ = get_type_hints(gdn_attention.cpu_gdn_attention_core)
+    gated_delta_layer.__annotations__ = get_type_hints(gdn_attention.cpu_gdn_attention_core) | {"return": None}
     gdn_attention.cpu_gdn_attention_core = gated_delta_layer
     configure = CpuPlatform.check_and_update_config
 

@@ -18,7 +18,7 @@ from abbel_cli.core.messages import Message, characters, with_fields
 from abbel_cli.core.records import Call, Reply
 from abbel_cli.engines.chat_server import ApiError, ChatRequest
 from abbel_cli.serving.settings import ServeSettings
-from abbel_cli.util.errors import AbbelError, PromptTooLong, ServiceError
+from abbel_cli.util.errors import AbbelError, PromptTooLong, ServiceError, UserError
 from abbel_cli.util.hashing import derive_seed
 from abbel_cli.util.progress import Progress
 from abbel_cli.util.tracebacks import describe_failure
@@ -48,7 +48,8 @@ class MemoryEndpoint:
         try:
             return await self._answer(asked, history)
         except (AbbelError, ServiceError) as error:
-            raise ApiError(502, str(error)) from None
+            is_refusal = isinstance(error, UserError) and not self.settings.is_served  # By the chat template.
+            raise ApiError(400 if is_refusal else 502, str(error)) from None
         except PromptTooLong:
             raise
         except Exception as error:

@@ -1,4 +1,4 @@
-"""An agent of the `openai-agents` package, trained unchanged. `abbel train example-agent` runs it."""
+"""An agent of the `openai-agents` package, trained unchanged."""
 
 from agents import Agent, AgentsException, OpenAIChatCompletionsModel, RunConfig, Runner, function_tool
 from openai import AsyncOpenAI

@@ -59,6 +59,10 @@ def test_the_reference(tiny, tmp_path, monkeypatch, capsys):
     assert Path("runs/graded/checkpoints/step_1").exists()
 
 
+def test_the_agents_guide_shows_the_shipped_example():
+    assert ("python", (EXAMPLE / "shop_agent.py").read_text()) in samples("agents.md")
+
+
 def test_the_reference_lists_every_public_name():
     page = (ROOT / "docs" / "api.md").read_text()
     assert [name for name in abbel_cli.__all__ if not re.search(rf"`{name}\b", page)] == []

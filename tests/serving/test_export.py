@@ -14,6 +14,7 @@ from abbel_cli.agent.spec import AgentSpec
 from abbel_cli.core.components import COMPONENTS, build_settings
 from abbel_cli.core.messages import assistant, split_fields, turn_messages, user
 from abbel_cli.core.settings import TrainSettings
+from abbel_cli.runs.folder import Run
 from abbel_cli.serving import job
 from tests.support.belief_server import belief_server
 from tests.support.scripted import FixedLock, act, believe, play
@@ -96,3 +97,13 @@ def test_an_export_carries_its_mode_and_prompts_and_is_served(abbel, toy_recipe)
     assert (
         first["abbel"]["belief_tokens"] > 0 == again["abbel"]["belief_tokens"] and refused["error"]["param"] == "tools"
     )
+
+
+def test_a_run_of_format_1_is_exported_and_keeps_its_tags(abbel, tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "stored" / "format_1", tmp_path, dirs_exist_ok=True)
+    for file in (file for file in tmp_path.rglob("*") if file.suffix in (".json", ".jsonl", ".yaml")):
+        file.write_bytes(file.read_bytes().replace(b"@HERE@", bytes(tmp_path)))
+    assert "repeat its `abbel train`" in abbel("export", "run", "--out", "bare").out
+    assert AgentSpec.read(Path("bare")).settings["prompts"] == Run(Path("run")).settings()["prompts"]
+    assert abbel("train", "run/recipe.yaml", "--out", "run", "--json").json["settings"]["tool_format"] == "tags"
+    assert AgentSpec.read(Path("run")).action_tags == ("action",) and len(Run(Path("run")).metrics()) == 2

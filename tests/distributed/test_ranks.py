@@ -19,7 +19,7 @@ from abbel_cli.learner.packing import pack, partition
 from abbel_cli.learner.sharding import unshard
 from abbel_cli.models.source import ModelSource
 from abbel_cli.runs.folder import Run
-from tests.support.learning import assert_close, learner_for, rows
+from tests.support.learning import EVERY_CONTROL, assert_close, learner_for, rows
 from tests.support.models import cpu, stock
 from tests.support.vllm_process import ENVIRONMENT, needs_vllm, run_python
 
@@ -116,6 +116,13 @@ def test_two_ranks_share_one_tensor_parallel_engine(toy_recipe, tmp_path, rank):
     run_python("-m", "abbel_cli", "train", toy_recipe, *flags, *SHARED_ENGINE, "--out", tmp_path / "run")
     metrics = Run(tmp_path / "run").metrics()
     assert [(line["episodes"], line["logprob_gap"] < 1e-3) for line in metrics] == [(6, True)] * 3
+
+
+def test_two_ranks_train_with_every_control_as_one_does(abbel, toy_recipe):
+    train = ["train", toy_recipe, *EVERY_CONTROL, "--lora-rank", 4, "--lora-alpha", 8, "--steps", 3]
+    run_python("-m", "abbel_cli", *train, "--out", "two", "--gpus", 2)
+    abbel(*train, "--out", "one")
+    assert_like("two", "one", 3)
 
 
 def test_a_sweep_on_two_ranks_gives_the_same_rows(abbel, toy_recipe):

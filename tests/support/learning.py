@@ -18,6 +18,9 @@ from tests.support.models import END, cpu, plain_distributions
 
 OBJECTIVE = Objective(clipped, kl_coef=0.3, entropy_coef=0.05, temperature=0.6)
 
+EVERY_CONTROL = ["--advantage", "mean", "--loss-mean", "episodes", "--refill-ties", 1, "--discount", 0.9]
+EVERY_CONTROL += ["--updates-per-step", 2, "--lr-schedule", "cosine", "--warmup-steps", 1]
+
 
 def rows(seed=0):
     rng = random.Random(seed)

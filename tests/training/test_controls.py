@@ -16,11 +16,8 @@ from abbel_cli.runs.folder import Run
 from abbel_cli.training.advantages import assign_advantages, training_samples
 from abbel_cli.training.loop import learning_rate
 from abbel_cli.training.losses import clipped
-from tests.support.learning import assert_close, gradients, learner_for, rows
+from tests.support.learning import EVERY_CONTROL, assert_close, gradients, learner_for, rows
 from tests.support.models import plain_distributions, stock
-
-ALL = ["--advantage", "mean", "--loss-mean", "episodes", "--refill-ties", 1, "--discount", 0.9]
-ALL += ["--updates-per-step", 2, "--lr-schedule", "cosine", "--warmup-steps", 1]
 
 
 def episode(reward, *turn_rewards, replies=None):
@@ -109,7 +106,7 @@ def test_tied_groups_are_replaced_and_the_reward_is_logged_before_that(abbel, to
 
 
 def test_a_run_with_every_control_resumes_exactly(abbel, toy_recipe):
-    train = ["train", toy_recipe, *ALL, "--steps", 4, "--save-every", 2, "--keep-optimizer", "all"]
+    train = ["train", toy_recipe, *EVERY_CONTROL, "--steps", 4, "--save-every", 2, "--keep-optimizer", "all"]
     assert abbel(*train, "--out", "run").code == 0
     unbroken = (run := Run(Path("run"))).metrics(), (run.checkpoints.path(4) / "model.safetensors").read_bytes()
     run.checkpoints.path(4).rename("later")

@@ -15,7 +15,7 @@ _CARD = """---
 
 # {name}
 
-{base}, trained with abbel for {step} steps on `{env}` in the memory mode `{mode}`.
+{base}, trained with abbel up to step {step} on `{env}` in the memory mode `{mode}`.
 
 It expects the prompts in `{file}`, and may do badly with others. To give it those:
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from abbel_cli.agent.players import ModelPlayer
 from abbel_cli.agent.spec import AgentSpec, counter_for, home_of
@@ -21,6 +21,9 @@ from abbel_cli.tasks.agent import AgentEnvironment
 from abbel_cli.util.errors import UserError
 from abbel_cli.util.progress import Progress
 from abbel_cli.util.urls import read_key
+
+if TYPE_CHECKING:
+    from abbel_cli.engines.local import LocalEngine
 
 _UPSTREAM_ATTEMPTS = 3
 """Few, since the agent's own client tries again too."""
@@ -57,6 +60,9 @@ async def serving(
         progress.note(f"{run} does not record its instructions and tags; repeat its `abbel train` to add them.")
     async with Clients(progress) as clients:
         player = await (_served_player if settings.is_served else local_player)(settings, clients)
+        if not settings.is_served:  # A mode that fills its budget must not outgrow the model.
+            room = cast("LocalEngine", player.engine).sampler.backend.context - (settings.max_reply_tokens or 0)
+            settings = settings.model_copy(update={"max_prompt_tokens": min(settings.prompt_limit, room)})
         counter = (counter_for(run, settings) if run and settings.is_served else None) or player.counter
         endpoint = MemoryEndpoint(spec, settings, player, counter, progress)
         name = run.resolve().name if run and not settings.is_served else str(settings.model)

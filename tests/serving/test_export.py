@@ -107,3 +107,9 @@ def test_a_run_of_format_1_is_exported_and_keeps_its_tags(abbel, tmp_path):
     assert AgentSpec.read(Path("bare")).settings["prompts"] == Run(Path("run")).settings()["prompts"]
     assert abbel("train", "run/recipe.yaml", "--out", "run", "--json").json["settings"]["tool_format"] == "tags"
     assert AgentSpec.read(Path("run")).action_tags == ("action",) and len(Run(Path("run")).metrics()) == 2
+
+
+def test_a_window_stays_within_a_local_models_context(tiny):
+    asked = {"messages": [user("Go."), *turn_messages("a", (), (), "x" * 900) * 6], "max_tokens": 1}
+    [reply] = asyncio.run(ask_each(None, [asked], model=str(tiny().folder), mode="window", precision="fp32"))
+    assert 2700 < reply["usage"]["prompt_tokens"] <= 4096 - 512

@@ -5,7 +5,6 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from ipaddress import ip_address
 from typing import Annotated, Any, Literal, NotRequired
 from uuid import uuid4
 
@@ -20,6 +19,7 @@ from abbel_cli.core.replies import THINK
 from abbel_cli.engines.clients import allow_sockets
 from abbel_cli.util.errors import PromptTooLong, UserError
 from abbel_cli.util.secrets import mask
+from abbel_cli.util.urls import is_loopback
 
 MAX_REQUEST_BYTES = 16 * 2**20
 MAX_MESSAGES = 50_000
@@ -187,13 +187,6 @@ class ChatServer:
         return web.Response(
             body=b"".join(b"data: %b\n\n" % event for event in events), content_type="text/event-stream"
         )
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 async def _body(request: web.BaseRequest) -> bytearray:

@@ -1,6 +1,5 @@
 """What indexes, the server and its client have in common: records, protocols, limits and settings."""
 
-import ipaddress
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ import psutil
 from pydantic import AfterValidator, model_validator
 
 from abbel_cli.core.schema import Settings, option
+from abbel_cli.util.urls import is_loopback
 
 CORPUS_FILE = "corpus.jsonl"
 """The name of a prepared folder's passages."""
@@ -120,10 +120,3 @@ class ServerSettings(IndexSettings):
         """Where this machine finds the server."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
         return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -12,12 +12,12 @@ from fastapi import FastAPI, HTTPException, Request, Response
 from pydantic import BaseModel, Field, ValidationError
 from starlette.requests import ClientDisconnect
 
-from abbel_cli.retrieval.base import MAX_BODY_BYTES, MAX_HITS, MAX_QUERIES, MAX_TOPK, ServerSettings, is_loopback
+from abbel_cli.retrieval.base import MAX_BODY_BYTES, MAX_HITS, MAX_QUERIES, MAX_TOPK, ServerSettings
 from abbel_cli.retrieval.indexes import find_or_build
 from abbel_cli.retrieval.searcher import Searcher
 from abbel_cli.util.errors import ServiceError, UserError
 from abbel_cli.util.progress import Progress
-from abbel_cli.util.urls import read_key
+from abbel_cli.util.urls import is_loopback, read_key
 
 
 class Query(BaseModel):

@@ -4,7 +4,7 @@ from pydantic import model_validator
 
 from abbel_cli.core.schema import option
 from abbel_cli.core.settings import EvalSettings
-from abbel_cli.engines.chat_server import is_loopback
+from abbel_cli.util.urls import is_loopback
 
 NOT_FOR_SERVING = (
     *("episodes", "split", "concurrency", "max_cost", "prices", "wandb", "wandb_project", "tensor_parallel"),

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from ipaddress import ip_address
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -41,6 +42,13 @@ def check_url(url: str, example: str) -> None:
         if (parts := urlsplit(url)).scheme in ("http", "https") and parts.hostname and parts.port != 0:
             return
     raise UserError(f"{url!r} is not a URL; write it like {example}.")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def read_key(variable: str | None) -> str:

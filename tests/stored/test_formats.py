@@ -1,6 +1,6 @@
-"""A run and its evaluation as format version 1 stored them. Every later release must open them whole.
+"""A run and its evaluation as each format version stored them. Every later release must open them whole.
 
-Never regenerate `format_1`. Its absolute paths are written as @HERE@.
+Never regenerate these folders. Their absolute paths are written as @HERE@, and all start from the model in `format_1`.
 """
 
 import json
@@ -12,9 +12,10 @@ import pytest
 from abbel_cli.runs.folder import Run
 
 
-@pytest.fixture(autouse=True)
-def stored(abbel, tmp_path):
-    shutil.copytree(Path(__file__).parent / "format_1", tmp_path, dirs_exist_ok=True)
+@pytest.fixture(autouse=True, params=["format_1", "format_2"])
+def stored(abbel, tmp_path, request):
+    shutil.copytree(Path(__file__).parent / "format_1" / "model", tmp_path / "model")
+    shutil.copytree(Path(__file__).parent / request.param / "run", tmp_path / "run")
     for file in tmp_path.rglob("*"):
         if file.suffix in (".json", ".jsonl", ".yaml"):
             file.write_bytes(file.read_bytes().replace(b"@HERE@", bytes(tmp_path)))
@@ -32,6 +33,10 @@ def test_its_training_continues(abbel):
     assert "from step 2" in abbel("train", "run/recipe.yaml", "--out", "run", "--steps", 3).err
     *kept, new = Run(Path("run")).metrics()
     assert kept == before and new["kl"] > 0
+
+
+def test_it_can_be_exported(abbel):
+    assert abbel("export", "run", "--out", "merged").code == 0 and Path("merged/agent.json").exists()
 
 
 def test_it_can_be_reported(abbel):

@@ -82,6 +82,15 @@ def alone(contestant: Contestant, options: BenchSettings, step: int) -> dict[str
     return found
 
 
+def unless_it_fails(peer: Contestant, options: BenchSettings, step: int) -> dict[str, Figures]:
+    """Returns no figures for a peer that fails, as by running out of memory, so that the others' are kept."""
+    try:
+        return alone(peer, options, step)
+    except Exception as error:
+        print(f"{peer.__name__} failed, and is left out: {error!r}", file=sys.stderr, flush=True)
+        return {}
+
+
 def _timed(contestant: Contestant, options: BenchSettings, step: int) -> dict[str, Figures]:
     keep_freed_memory()  # As `abbel train` does, and for every contestant alike.
     with open_bench(options) as setup:
@@ -100,12 +109,13 @@ def compare(*, flags: Mapping[str, Any]) -> None:
     """Time abbel's step, upstream's schedule and TRL's step in turn, --steps times."""
     options = validate(BenchSettings, {**DEFAULTS, **flags})
     rounds = [
-        {name: found for one in (ours, upstream, trl) for name, found in alone(one, options, step).items()}
+        alone(ours, options, step) | alone(upstream, options, step) | unless_it_fails(trl, options, step)
         for step in range(options.steps)
     ]
     ahead = alone(stale, options, options.steps)["stale"]
     phases = {phase: ratio(rounds, "upstream", "abbel", phase) for phase in PHASES}
-    peer, own = ratio(rounds, "trl", "abbel_single_turn"), [one["abbel"] for one in rounds]
+    peer = ratio(rounds, "trl", "abbel_single_turn") if all("trl" in one for one in rounds) else {"ratio": None}
+    own = [one["abbel"] for one in rounds]
     with open_bench(options) as setup:
         memory = {"peak_memory_gib": max(step["peak_memory_gib"] for step in own)}
         result = {**setup.describe(), "abbel": summarize(setup, own) | memory, "upstream": phases, "trl": peer}

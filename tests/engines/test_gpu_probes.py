@@ -96,6 +96,7 @@ def test_vllm_accepts_our_options_for_a_gpu(tmp_path):
 
 def validate_on_a_mocked_card(folder):
     kernels = ["_C", "_C_stable_libtorch", "_moe_C", "_moe_C_stable_libtorch", "cumem_allocator"]
+    kernels.append("device_allocator.cumem")
     for name in (*kernels, "vllm_flash_attn._vllm_fa2_C", "vllm_flash_attn._vllm_fa3_C"):
         sys.modules[f"vllm.{name}"] = MagicMock()
     from vllm import platforms

@@ -48,3 +48,15 @@ def test_through_vllm(tmp_path, family):
         pytest.importorskip("torchvision")
     for found in through_vllm(tmp_path, f"{family}:0", f"{family}:4"):
         assert_follows(found)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma2", "gpt_oss"])
+def test_compiled_layers(tiny, tmp_path, family):
+    """A family whose layers do not compile must say so, and be right all the same."""
+    learner, batch = learner_for(tiny(family), 4, micro_batch=60, compile=True), rows()[:6]
+    learner.backward(batch)
+    assert_close(gradients(learner), plain_update(learner, tiny(family), tmp_path, batch=batch)[1])
+    sampler, requests = sampler_for(tiny(family), compile=True), ragged_requests(6)
+    assert_plain(tiny(family), requests, complete(sampler, requests))
+    assert family == "gpt_oss" or not learner.policy.notes + sampler.backend.notes
+    assert learner.policy.compiled != bool(learner.policy.notes)

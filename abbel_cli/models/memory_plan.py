@@ -101,7 +101,8 @@ class MemoryPlan:
 
     @property
     def engine(self) -> int:
-        return self.weights // self.tensor_parallel + self.cache + (2 * GIB if self.machine.has_gpu else 0)
+        copies = 2 if self.machine.device.type == "cpu" else 1  # A CPU's kernels have a layout of their own.
+        return copies * self.weights // self.tensor_parallel + self.cache + (2 * GIB if self.machine.has_gpu else 0)
 
     @property
     def learner(self) -> int:

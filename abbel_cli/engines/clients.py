@@ -61,6 +61,8 @@ class Clients(AsyncExitStack):
         from abbel_cli.engines.launch import open_helper
 
         self.local.append(self.enter_context(open_helper(model, machine)))
+        for note in self.local[-1].sampler.backend.notes:
+            self.progress.note(note)
         return self.local[-1]
 
 

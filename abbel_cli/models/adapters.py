@@ -73,6 +73,7 @@ def save_merged(base: ModelSource, adapter: Path | None, folder: Path, dtype: to
     """Saves the base with the adapter merged in. Each sum is taken in fp32, and rounded once."""
     model = base.load(dtype, torch.device("cpu")).requires_grad_(False)
     for name, (down, up) in read_adapter(adapter).items() if adapter else ():
-        weight = model.get_submodule(name).weight
+        layer = model.get_submodule(name)
+        weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
         weight.copy_(weight.float().addmm(up.float(), down.float()))
     save_model(model, folder)

@@ -150,8 +150,8 @@ class TrainingJob:
         start = ModelSource.find(str(checkpoints.path(0))) if settings.warm_start_steps else plan.source
         self.progress.begin("Loading the model")
         with open_hybrid_engine(plan.engine, replace(plan.memory_plan, source=start), settings) as hybrid:
-            if fault := hybrid.learner.policy.compile_failure:
-                self.progress.note(f"Going on without compiled layers ({fault}).")
+            for note in hybrid.notes:
+                self.progress.note(note)
             await check_sync(hybrid, plan.chat)
             if step := checkpoints.latest:
                 hybrid.learner.optimizer.load(checkpoints.path(step) / OPTIMIZER)

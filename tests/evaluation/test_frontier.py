@@ -181,17 +181,17 @@ def test_max_cost_needs_prices_where_the_server_reports_no_cost(frontier, server
 
 def test_an_exhausted_account_stops_the_run_and_replies_on_their_way_are_kept(frontier, server):
     async def running_out(body):
-        if len(server.requests) > 30:
+        if len(server.requests) > 15:
             return error(402, "Insufficient credits")
-        if len(server.requests) > 27:
-            while len(server.requests) <= 30:
+        if len(server.requests) > 12:  # Four episodes must still be open, whichever ran first.
+            while len(server.requests) <= 15:
                 await asyncio.sleep(0.01)
             await asyncio.sleep(1)
         return play_along(body)
 
     server.answer = running_out
     assert frontier("wordle", "--episodes", 4, "--concurrency", 4).refused("out of credit", "Insufficient credits")
-    assert len(lines("e/replies.jsonl")) == 30 and len(server.requests) == 31
+    assert len(lines("e/replies.jsonl")) == 15 and len(server.requests) == 16
     assert sum(row["episodes"] for row in json.loads(Path("e/summary.json").read_text())) == len(episodes()) > 0
 
 

@@ -231,12 +231,14 @@ def test_validation_passes_over_the_tests_tasks():
     assert len(chosen) == 100 and not [index for index in chosen if env.draw("validation", index, 0) in tested]
 
 
-def test_export_merges_the_adapter(trained, abbel, tiny):
-    trained("run", "--lora-rank", 4)
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_export_merges_the_adapter(trained, abbel, tiny, architecture):
+    base = tiny(architecture).folder
+    trained("run", "--lora-rank", 4, "--model", base)
     assert abbel("export", "run", "--out", "merged").code == 0
-    adapted, ids = PeftModel.from_pretrained(stock(tiny().folder), "run/checkpoints/step_2"), torch.arange(40)[None]
+    adapted, ids = PeftModel.from_pretrained(stock(base), "run/checkpoints/step_2"), torch.arange(40)[None]
     assert torch.allclose(stock("merged")(ids).logits, adapted(ids).logits, atol=1e-4)
-    assert not torch.allclose(stock("merged")(ids).logits, stock(tiny().folder)(ids).logits, atol=1e-2)
+    assert not torch.allclose(stock("merged")(ids).logits, stock(base)(ids).logits, atol=1e-2)
     assert abbel("export", "run", "--out", "merged").refused("already exists")
 
 

@@ -20,6 +20,7 @@ class RankGroup:
     rank: int = 0
     size: int = 1
     group: Any = None
+    """None for one process, and for ranks that are only planned for: each is then taken to be like this one."""
     tp_size: int = 1
     """Neighbouring ranks that share one tensor-parallel engine."""
     catch_up: Callable[[], None] = lambda: None
@@ -43,8 +44,8 @@ class RankGroup:
 
     def all_gather(self, value: T) -> list[T]:
         """Returns every rank's value, on every rank. No rank goes on until all have called it."""
-        if self.size == 1:
-            return [value]
+        if self.group is None:
+            return [value] * self.size
         from torch.distributed import all_gather_object
 
         self.catch_up()

@@ -16,6 +16,7 @@ from abbel_cli.core.metrics import EpisodeResult, summarize
 from abbel_cli.core.settings import TrainSettings
 from abbel_cli.engines.embedded.backend import EmbeddedBackend
 from abbel_cli.evaluation.store import EvalStore
+from abbel_cli.models.adapters import add_lora, save_merged
 from abbel_cli.tasks.lock import ComboLock
 from abbel_cli.training.rollouts import Validation
 from tests.conftest import TOY_ENV
@@ -231,10 +232,19 @@ def test_validation_passes_over_the_tests_tasks():
     assert len(chosen) == 100 and not [index for index in chosen if env.draw("validation", index, 0) in tested]
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
-def test_export_merges_the_adapter(trained, abbel, tiny, architecture):
-    base = tiny(architecture).folder
-    trained("run", "--lora-rank", 4, "--model", base)
+def test_an_adapter_is_merged_into_layers_that_store_their_weights_transposed(tiny, tmp_path):
+    adapted, ids = add_lora(stock((base := tiny("gpt2")).folder), 4, 4), torch.arange(40)[None]
+    for name, weight in adapted.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weight, std=0.1)
+    adapted.save_pretrained(tmp_path / "adapter")
+    save_merged(base, tmp_path / "adapter", tmp_path / "merged", torch.float32)
+    assert torch.allclose(stock(tmp_path / "merged")(ids).logits, adapted(ids).logits, atol=1e-4)
+
+
+def test_export_merges_the_adapter(trained, abbel, tiny):
+    base = tiny().folder
+    trained("run", "--lora-rank", 4)
     assert abbel("export", "run", "--out", "merged").code == 0
     adapted, ids = PeftModel.from_pretrained(stock(base), "run/checkpoints/step_2"), torch.arange(40)[None]
     assert torch.allclose(stock("merged")(ids).logits, adapted(ids).logits, atol=1e-4)

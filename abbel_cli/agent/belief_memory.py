@@ -13,7 +13,7 @@ from abbel_cli.agent.spec import MEMORY_SETTINGS, AgentSpec, counter_for
 from abbel_cli.core.components import build_settings
 from abbel_cli.core.engine import Sampling, TokenCounter
 from abbel_cli.core.history import PastTurn
-from abbel_cli.core.messages import ToolSchema, split_fields, with_fields
+from abbel_cli.core.messages import ToolSchema, split_fields
 from abbel_cli.core.records import NO_CALL, Call, Message
 from abbel_cli.core.settings import PlaySettings
 from abbel_cli.engines.http import HttpEngine
@@ -92,8 +92,7 @@ class BeliefMemory:
         self._hint, self._steps = "", list[_Step]()
 
     def _measure(self, messages: list[Message]) -> int:
-        messages = with_fields(messages, chat_template_kwargs=self.settings.chat_template_kwargs)
-        return self._counter.count_messages(messages, None)
+        return self._counter.count_messages(self.settings.with_template_arguments(messages), None)
 
     @property
     def belief(self) -> str | None:

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field, replace
 
 from abbel_cli.agent.memory import Memory, draft_belief
 from abbel_cli.core.engine import Engine, Sampling, TokenCounter
-from abbel_cli.core.messages import with_fields
 from abbel_cli.core.records import Call, Message
 from abbel_cli.core.settings import PlaySettings
 from abbel_cli.util.hashing import derive_seed
@@ -29,7 +28,7 @@ class BeliefWriter:
         first = len(self.calls)
 
         async def ask(messages: list[Message]) -> Call:
-            messages = with_fields(messages, chat_template_kwargs=self.settings.chat_template_kwargs)
+            messages = self.settings.with_template_arguments(messages)
             # The seed follows from the prompt, so that a belief which is written again comes out the same.
             seed = derive_seed(self.settings.seed, len(self.calls) - first, messages[-1]["content"])
             reply = await self.engine.generate(messages, replace(self.sampling, seed=seed))

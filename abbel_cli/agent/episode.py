@@ -26,7 +26,6 @@ from abbel_cli.agent.players import Player
 from abbel_cli.agent.prefix_cache import PrefixCounter
 from abbel_cli.agent.spec import AgentSpec
 from abbel_cli.core.engine import TokenCounter
-from abbel_cli.core.messages import with_fields
 from abbel_cli.core.prompts import action_of
 from abbel_cli.core.records import NO_CALL, Action, Call, End, Episode, Kind, Message, Turn
 from abbel_cli.core.settings import PlaySettings
@@ -236,7 +235,7 @@ class EpisodeRunner:
         self.observer.on_turn(turn)
 
     def _measure(self, messages: list[Message]) -> int:
-        messages = with_fields(messages, chat_template_kwargs=self.settings.chat_template_kwargs)
+        messages = self.settings.with_template_arguments(messages)
         return self.player.counter.count_messages(messages, next(reversed(self.episode.calls), None))
 
     async def _believe(self, memory: Memory) -> None:
@@ -293,7 +292,7 @@ class EpisodeRunner:
 
     async def ask(self, kind: Kind, messages: list[Message], turn: int, *stream: int | str) -> Call:
         """Makes one call to the player, on the random stream that `stream` names within this episode."""
-        messages = with_fields(messages, chat_template_kwargs=self.settings.chat_template_kwargs)
+        messages = self.settings.with_template_arguments(messages)
         reply = await self.player.reply(kind, messages, derive_seed(self.seed, *stream), self.game)
         return Call(**vars(reply), kind=kind, turn=turn, messages=messages)
 

@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 from pydantic import ValidationInfo, field_validator, model_validator
 
 from abbel_cli.core.components import COMPONENTS, Loss, load_component
+from abbel_cli.core.messages import Message, with_fields
 from abbel_cli.core.prompts import Prompts
 from abbel_cli.core.records import Episode
 from abbel_cli.core.schema import Settings, option
@@ -133,6 +134,9 @@ class PlaySettings(Settings):
     def chat_template_kwargs(self) -> dict[str, Any]:
         switches = {} if self.thinking is None else dict.fromkeys(THINKING_SWITCHES, self.thinking)
         return {**switches, **self.template_arguments}
+
+    def with_template_arguments(self, messages: list[Message]) -> list[Message]:
+        return with_fields(messages, chat_template_kwargs=self.chat_template_kwargs)
 
     @property
     def writes_beliefs(self) -> bool:

@@ -14,7 +14,7 @@ from abbel_cli.agent.players import ModelPlayer
 from abbel_cli.agent.spec import AgentSpec
 from abbel_cli.core.engine import Sampling, TokenCounter
 from abbel_cli.core.history import History
-from abbel_cli.core.messages import Message, characters, with_fields
+from abbel_cli.core.messages import Message, characters
 from abbel_cli.core.records import Call, Reply
 from abbel_cli.engines.chat_server import ApiError, ChatRequest
 from abbel_cli.serving.settings import ServeSettings
@@ -70,7 +70,7 @@ class MemoryEndpoint:
                 failed = True
 
         memory = await self.cache.follow(history, believe, partial(self._measure, None))
-        messages = with_fields(memory.action_prompt(""), chat_template_kwargs=self.settings.chat_template_kwargs)
+        messages = self.settings.with_template_arguments(memory.action_prompt(""))
         reply = await engine.generate(messages, self._sampling_for(asked))
         if self.settings.is_served and memory.fits_budget:  # The next estimate starts from the server's own count.
             memory.measure = partial(self._measure, Call(**vars(reply), kind="action", turn=0, messages=messages))
@@ -87,8 +87,7 @@ class MemoryEndpoint:
         return reply, {"abbel": figures}
 
     def _measure(self, latest: Call | None, messages: list[Message]) -> int:
-        messages = with_fields(messages, chat_template_kwargs=self.settings.chat_template_kwargs)
-        return self.counter.count_messages(messages, latest)
+        return self.counter.count_messages(self.settings.with_template_arguments(messages), latest)
 
     def _sampling_for(self, asked: ChatRequest) -> Sampling:
         extra, usual = asked.model_extra or {}, self._sampling

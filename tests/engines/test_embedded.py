@@ -121,6 +121,20 @@ def test_the_instructions_are_not_computed_for_each_call(tiny, architecture, tim
     assert sum(computed) == times * 100 + 8 * 10
 
 
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
+def test_a_groups_replies_are_computed_once_until_they_part(tiny, architecture):
+    source, requests = tiny(architecture), [Request([7] * 60, 8 + seed % 3, seed, 0.1) for seed in range(16)]
+    sampler, computed = sampler_for(source), []
+    sampler.backend.model.model.embed_tokens.register_forward_hook(lambda _, ids, __: computed.append(ids[0].numel()))
+    results = complete(sampler, requests)
+    beginnings = {tuple(result.ids[:n]) for result in results for n in range(1, len(result.ids))}
+    assert sum(computed) == 60 + len(beginnings)
+    assert 10 < len(beginnings) < sum(len(result.ids) - 1 for result in results)
+    assert_plain(source, requests, results, 1e-3)
+    alone = sampler_for(source)
+    assert [result.ids for result in results] == [complete(alone, [request])[0].ids for request in requests]
+
+
 def test_conversations_that_nearly_fill_the_cache_are_not_computed_again(tiny):
     """Each reply is spelled anew in the next prompt, as it is where a tokenizer merges what was sampled apart."""
     sampler, computed = sampler_for(tiny(), cache_tokens=4 * 1200), []

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from abbel_cli.engines.embedded.decoding import decode
 from abbel_cli.engines.embedded.linear import Adapter, Linears
 from abbel_cli.engines.embedded.pages import PagedLayout, PagePool, PrefixStore, pages_for
-from abbel_cli.engines.embedded.sequence import Sequence, advance
+from abbel_cli.engines.embedded.sequence import Sequence, advance, without_twins
 from abbel_cli.engines.embedded.snapshots import StateSnapshots
 from abbel_cli.engines.sampler import Request
 from abbel_cli.models.compiling import compile_failure
@@ -84,7 +84,7 @@ class BatchedRunner:
 
     def step(self, sequences: list[Sequence]) -> None:
         passes = defaultdict[Adapter | None, list[tuple[Sequence, int]]](list)
-        for sequence, count in self._schedule(sequences):
+        for sequence, count in self._schedule(without_twins(sequences)):
             passes[None if self.probe.mixes_adapters else sequence.adapter].append((sequence, count))
         for batch in passes.values():
             self._pass(batch)
@@ -98,9 +98,11 @@ class BatchedRunner:
         advance(batch, self.probe.logits(self.model, hidden[reads]) if reads else hidden[:0])
         for sequence, count in batch:
             prompt_done = count > 1 and sequence.computed == len(sequence.request.prompt)
-            if (prompt_done or sequence.done) and not sequence.stale:
+            # A twin that has drawn another token goes on from the prefix cache.
+            is_needed = sequence.done or any(twin.tokens[-1] != sequence.tokens[-1] for twin in sequence.twins)
+            if (prompt_done or is_needed) and not sequence.stale:
                 self.prefixes.add(sequence.adapter, sequence.tokens[: sequence.computed], self.pool.copy_out(sequence))
-            if self.snapshots and (sequence.done or sequence.computed == sequence.fork) and not sequence.stale:
+            if self.snapshots and (is_needed or sequence.computed == sequence.fork) and not sequence.stale:
                 self.snapshots.add(sequence)
 
     def _states(self, batch: list[tuple[Sequence, int]], compile: bool) -> Tensor:
@@ -129,7 +131,7 @@ class BatchedRunner:
         prompts: list[Sequence] = []
         room = _PROMPT_TOKENS_PER_STEP[self.model.device.type]
         for sequence in sequences:
-            if sequence.result.ids and not sequence.request.scored:
+            if sequence.result.ids and sequence.computed == sequence.first_read and not sequence.request.scored:
                 batch.append((sequence, 1))
             elif room and (sequence.computed or self._start(sequence, prompts)):
                 stop = sequence.fork if sequence.computed < sequence.fork else len(sequence.tokens)

@@ -1,6 +1,7 @@
 """A request in progress, and the drawing of its next token."""
 
 import random
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +37,8 @@ class Sequence:
     """The weights changed under it, so no other request may reuse its cache."""
     cache: Any = None
     """On the plain path, its own transformers cache."""
+    twins: list["Sequence"] = field(default_factory=list)
+    """Other requests that have the same tokens in this pass. They compute nothing, and sample from its logits."""
 
     def __post_init__(self) -> None:
         self.tokens = self.request.prompt[: -1 if self.request.scored else None]
@@ -44,7 +47,7 @@ class Sequence:
     @property
     def first_read(self) -> int:
         """The first position whose logits are needed."""
-        return len(self.request.prompt) - 1 - self.request.scored
+        return len(self.tokens) - (self.request.scored or 1)
 
     def reads(self, count: int) -> int:
         """Returns how many of the next `count` tokens, at their end, need logits."""
@@ -68,31 +71,45 @@ class Sequence:
             self.done = token in request.stop_ids or len(result.ids) == request.max_tokens
 
 
+def without_twins(sequences: list[Sequence]) -> list[Sequence]:
+    """Returns those that must be computed. A group's replies often begin alike, and count as one until they part."""
+    firsts, distinct = dict[Hashable, Sequence](), []
+    for sequence in sequences:
+        sequence.twins, first = [], sequence
+        if not (sequence.request.scored or sequence.stale):
+            first = firsts.setdefault((sequence.adapter, sequence.request.temperature, *sequence.tokens), sequence)
+        (distinct if first is sequence or sequence.computed else first.twins).append(sequence)
+    return distinct
+
+
 def advance(batch: list[tuple[Sequence, int]], logits_RV: Tensor) -> None:
     """Gives each sequence, which has just computed that many tokens, what its rows of the logits decide."""
-    owners, draws = [], []
+    owners, rows, draws, temperatures = [], [], [], list[float]()
     for sequence, count in batch:
         reads = sequence.reads(count)
-        owners += [sequence] * reads
-        draws += sequence.draws(reads)
+        for owner in (sequence, *sequence.twins):
+            owners += [owner] * reads
+            rows += range(len(temperatures), len(temperatures) + reads)
+            draws += owner.draws(reads)
+        temperatures += [sequence.request.temperature] * reads
         sequence.computed += count
     if not owners:
         return
     device = logits_RV.device
-    temperatures = [sequence.request.temperature for sequence in owners]
     if set(temperatures) - {0, 1}:
         logits_RV = logits_RV.float() / torch.tensor([t or 1.0 for t in temperatures], device=device)[:, None]
     logprobs_RV = logits_RV.log_softmax(-1, dtype=torch.float32)
-    uniform_R, chosen_R = (torch.tensor(column, device=device) for column in zip(*draws))
+    row_O, uniform_O, chosen_O = (torch.tensor(column, device=device) for column in (rows, *zip(*draws)))
     if any(token < 0 for _, token in draws):
         # Inverting the distribution takes one number from each request's own stream, whatever else is in the batch.
         mass_RV = logprobs_RV.exp().cumsum_(-1)
-        sampled_R = torch.searchsorted(mass_RV, uniform_R[:, None] * (1 - 2**-23) * mass_RV[:, -1:], right=True)[:, 0]
+        mass_OV = mass_RV[row_O] if len(rows) > len(mass_RV) else mass_RV
+        sampled_O = torch.searchsorted(mass_OV, uniform_O[:, None] * (1 - 2**-23) * mass_OV[:, -1:], right=True)[:, 0]
         if 0 in temperatures:
-            sampled_R = torch.where(torch.tensor(temperatures, device=device) == 0, logprobs_RV.argmax(-1), sampled_R)
-        chosen_R = torch.where(chosen_R < 0, sampled_R, chosen_R)
+            is_greedy_R = torch.tensor(temperatures, device=device) == 0
+            sampled_O = torch.where(is_greedy_R[row_O], logprobs_RV.argmax(-1)[row_O], sampled_O)
+        chosen_O = torch.where(chosen_O < 0, sampled_O, chosen_O)
     if logprobs_RV[:, 0].isnan().any():
         raise FloatingPointError("the model's logits are not finite")
-    picked_R = logprobs_RV.gather(1, chosen_R[:, None])[:, 0]
-    for sequence, token, logprob in zip(owners, chosen_R.tolist(), picked_R.tolist()):
+    for sequence, token, logprob in zip(owners, chosen_O.tolist(), logprobs_RV[row_O, chosen_O].tolist()):
         sequence.accept(token, logprob)

@@ -16,12 +16,12 @@ from abbel_cli.core.records import Episode
 from abbel_cli.core.schema import Settings, option
 from abbel_cli.util.errors import UserError
 
-EXECUTION = ("engine", "tensor_parallel", "compile", "micro_batch_tokens", "wandb", "wandb_project")
+EXECUTION = ("engine", "tensor_parallel", "compile", "speculate", "micro_batch_tokens", "wandb", "wandb_project")
 CHECKPOINTING = (
     *("save_every", "keep_checkpoints", "keep_optimizer"),
     *("eval_every", "on_checkpoint", "on_checkpoint_timeout"),
 )
-"""These two hold the settings that change no result beyond its rounding."""
+"""These two hold the settings that change no result's distribution."""
 TEMPLATE_DATE = date(2026, 1, 1)
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 """The names by which chat templates know `--thinking`."""
@@ -179,6 +179,9 @@ class TrainSettings(PlaySettings):
     weight_decay: float = option(0.01, "AdamW's weight decay.", "Training", ge=0)
     max_grad_norm: float = option(1.0, "Clip the gradient to this norm.", "Training", gt=0)
     staleness: int = option(0, "Start episodes up to this many updates early; 0 is on-policy.", "Training", ge=0)
+    speculate: bool = option(
+        True, "Let vLLM on a GPU draft tokens, if a trial finds that exact and faster.", "Training"
+    )
     micro_batch_tokens: int | None = option(
         None, "Tokens in one pass; by default sized from the memory.", "Training", ge=1
     )

@@ -56,12 +56,12 @@ def split_engine(
 
 @contextmanager
 def open_sampler(
-    kind: str, memory_plan: MemoryPlan, context: int, adapters: int = 1, sleeps: bool = False
+    kind: str, memory_plan: MemoryPlan, context: int, adapters: int = 1, sleeps: bool = False, speculates: bool = False
 ) -> Iterator[Sampler]:
     """Starts an engine. `context` is the longest prompt and reply; `adapters` is how many may be in use at once."""
     backend: Backend
     if kind == "vllm":
-        backend = VllmBackend(memory_plan, context, adapters, sleeps)
+        backend = VllmBackend(memory_plan, context, adapters, sleeps, speculates)
         if memory_plan.tensor_parallel > 1:
             backend = cast(Any, TensorParallelBackend(backend, memory_plan.machine.ranks, memory_plan.tensor_parallel))
     else:

@@ -16,10 +16,11 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from abbel_cli.engines.sampler import Request, SampledTokens
+from abbel_cli.engines.speculation import BATCH_SIZES, DRAFT_TOKENS, TRIAL_CONTEXT
 from abbel_cli.models.adapters import lora_layers
 from abbel_cli.models.memory_plan import STATES_PER_CALL, MemoryPlan
 from abbel_cli.models.source import ModelSource
-from abbel_cli.util.errors import UserError
+from abbel_cli.util.errors import UserError, first_line
 from abbel_cli.util.process import undo_after_call
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -39,7 +40,9 @@ def _is_no_warmup_warning(record: logging.LogRecord) -> bool:
     return record.msg != "Chat template warmup failed"
 
 
-def engine_options(plan: MemoryPlan, context: int, adapters: int, sleeps: bool) -> dict[str, Any]:
+def engine_options(
+    plan: MemoryPlan, context: int, adapters: int, sleeps: bool, speculates: bool = False
+) -> dict[str, Any]:
     """Returns the arguments of vLLM's `LLM`."""
     source, machine = plan.source, plan.machine
     # A recurrent state is as large as a block of keys and values, and every call in flight needs its own.
@@ -73,6 +76,14 @@ def engine_options(plan: MemoryPlan, context: int, adapters: int, sleeps: bool) 
     options["gpu_memory_utilization"] = min(plan.engine, 0.9 * machine.memory) / machine.capacity
     if not machine.has_gpu:
         return options | {"enforce_eager": True, "block_size": 32}
+    # Each rank of a split engine would decide by its own clock, and recurrent layers need a state for each draft.
+    if speculates and context >= TRIAL_CONTEXT and plan.tensor_parallel == 1 and not plan.state_bytes:
+        schedule = [(1, BATCH_SIZES[-1], DRAFT_TOKENS), (BATCH_SIZES[-1] + 1, _MOST_CALLS, 0)]
+        options["speculative_config"] = {
+            "method": "suffix",
+            "num_speculative_tokens": DRAFT_TOKENS,
+            "num_speculative_tokens_per_batch_size": schedule,
+        }
     # vLLM's compiler needs the torch that it pins. CUDA graphs over prefills too pay on any version.
     compiled = {} if _COMPILES else {"mode": 0}
     return options | {"compilation_config": {"cudagraph_mode": "FULL", **compiled}, "enable_sleep_mode": sleeps}
@@ -96,12 +107,14 @@ def _take_text_model_names(wrapper: Any) -> None:
 
 
 class VllmBackend:
-    def __init__(self, memory_plan: MemoryPlan, context: int, adapters: int = 1, sleeps: bool = False) -> None:
+    def __init__(
+        self, memory_plan: MemoryPlan, context: int, adapters: int = 1, sleeps: bool = False, speculates: bool = False
+    ) -> None:
         source, machine = memory_plan.source, memory_plan.machine
         self.context, self.ranks, self._source = min(context, source.context), machine.ranks, source
         # Where all weights are trained, the next sync overwrites them, so they need no copy on the host.
         self._sleep_level = 0 if not sleeps else 1 if memory_plan.lora_rank else 2
-        self.notes = []
+        self.notes = list[str]()
         if machine.has_gpu and not _COMPILES:
             self.notes.append(
                 "vLLM runs without its compiled kernels, which need torch 2.14; it keeps its CUDA graphs."
@@ -110,19 +123,36 @@ class VllmBackend:
         variables["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # Weights are handed over in memory.
         (patched := patch.dict(os.environ, variables)).start()
         undo_after_call(patched.stop)
-        from vllm import LLM
-
         logging.getLogger("vllm.renderers.base").addFilter(_is_no_warmup_warning)
         if not source.random_weights:
             source.weight_files()
         with _adapting_fused_layers():
-            self._llm = LLM(**engine_options(memory_plan, self.context, adapters, sleeps))
+            self._start(engine_options(memory_plan, self.context, adapters, sleeps, speculates))
         if type(source.skeleton.config) is not type(source.config):  # The learner has no wrapper, as with Qwen3.5.
             self._llm.apply_model(_take_text_model_names)
         self._engine = self._llm.llm_engine
         self._adapters: dict[str, Any] = {}
         self._adapter_ids = count(1)
         self._requests: dict[int, Request] = {}
+
+    def _start(self, options: dict[str, Any]) -> None:
+        from vllm import LLM
+
+        self.can_draft = "speculative_config" in options
+        if self.can_draft:
+            try:
+                self._llm = LLM(**options)
+                return
+            except Exception as error:  # Whatever refused it, the job can go on without.
+                self.notes.append(f"Suffix speculation is off (vLLM did not start with it: {first_line(error)}).")
+            self.can_draft = False
+            gc.collect()
+            torch.cuda.empty_cache()
+        self._llm = LLM(**{**options, "speculative_config": None})
+
+    def draft_up_to(self, calls: int) -> None:
+        lookup = self._engine.engine_core.engine_core.scheduler.dynamic_sd_lookup
+        lookup[:] = [DRAFT_TOKENS * (size <= calls) for size in range(len(lookup))]
 
     def add(self, key: int, request: Request) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams

@@ -3,7 +3,7 @@
 import shutil
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -19,6 +19,8 @@ from abbel_cli.engines.agreement import Scores, engine_logprobs, probe_tokens, r
 from abbel_cli.engines.chat import ChatFormat
 from abbel_cli.engines.launch import open_sampler
 from abbel_cli.engines.sampler import Backend, Sampler
+from abbel_cli.engines.speculation import choose_speculation
+from abbel_cli.engines.vllm import VllmBackend
 from abbel_cli.learner.learner import Learner, Update, build_learner
 from abbel_cli.learner.objective import Objective
 from abbel_cli.learner.packing import TrainingSample
@@ -60,7 +62,7 @@ class HybridEngine:
 
     @property
     def notes(self) -> list[str]:
-        """A sentence for each slower path that the learner or the engine has had to take."""
+        """A sentence for each slower path that the learner or the engine has had to take, and on speculation."""
         return self.learner.policy.notes + self.sampler.backend.notes
 
     def backward(self, samples: Sequence[TrainingSample]) -> Update:
@@ -88,14 +90,20 @@ def open_hybrid_engine(
     )
     with (
         TemporaryDirectory(prefix="abbel-") as scratch,
-        open_sampler(engine, memory_plan, memory_plan.context, settings.staleness + 1, sleeps) as sampler,
+        open_sampler(
+            engine, memory_plan, memory_plan.context, settings.staleness + 1, sleeps, settings.speculate
+        ) as sampler,
     ):
         source, machine, backend = memory_plan.source, memory_plan.machine, sampler.backend
         if source.random_weights and memory_plan.lora_rank:  # vLLM has drawn others.
             backend.load_weights(source.load(machine.dtype, torch.device("cpu")).state_dict().items())
         served = backend.weights() if memory_plan.shares_weights and not sleeps else ()
         learner = build_learner(memory_plan, settings, objective, sleeps, served)
-        yield HybridEngine(learner, sampler, WeightSync(learner.policy, backend, Path(scratch), settings.staleness))
+        sync = WeightSync(learner.policy, backend, Path(scratch), settings.staleness)
+        if isinstance(backend, VllmBackend) and backend.can_draft:
+            with _perturbed(learner.policy) if memory_plan.lora_rank else nullcontext():
+                backend.notes.append(choose_speculation(backend, sync.push()))
+        yield HybridEngine(learner, sampler, sync)
 
 
 _NEGATED_ROWS = 256

@@ -92,6 +92,7 @@ def test_vllm_accepts_our_options_for_a_gpu(tmp_path):
     """A simulator holds half of the card."""
     for found in json.loads(run_python(__file__, tmp_path, VLLM_TARGET_DEVICE="cuda").splitlines()[-1]):
         assert found["async"] and found["graphs"] == "FULL" and found["wanted_gib"] < 40
+        assert found["speculation"] == ["suffix", [[1, 128, 4], [129, 256, 0]]]
 
 
 def validate_on_a_mocked_card(folder):
@@ -120,12 +121,13 @@ def validate_on_a_mocked_card(folder):
     for rank in (32, 0):
         plan = training_memory(random_model("qwen2.5-7b", folder), card(40), TrainSettings(), rank)
         with patch.object(Machine, "capacity", 80 * GIB):
-            options = engine_options(plan, 2560, 1, sleeps=not rank)
+            options = engine_options(plan, 2560, 1, sleeps=not rank, speculates=True)
         options["compilation_config"] = CompilationConfig(**options["compilation_config"])
         config = EngineArgs(**options).create_engine_config(UsageContext.LLM_CLASS)
         yield {
             "async": config.scheduler_config.async_scheduling,
             "graphs": config.compilation_config.cudagraph_mode.name,
+            "speculation": [(drafts := config.speculative_config).method, drafts.num_speculative_tokens_per_batch_size],
             "wanted_gib": 80 * config.cache_config.gpu_memory_utilization,
         }
 

@@ -24,7 +24,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from abbel_cli.bench.allocations import with_peak_bytes
 from abbel_cli.core.records import Tokens
-from abbel_cli.core.settings import TrainSettings
+from abbel_cli.core.settings import PAPER_SETTINGS, TrainSettings
 from abbel_cli.distributed.ranks import RankGroup
 from abbel_cli.learner import gradients, policy
 from abbel_cli.learner.learner import Learner
@@ -114,7 +114,7 @@ def measure(case: str, compile: bool = False) -> dict[str, Any]:
         patch.object(gradients, "_SHORTEST_PREFIX", 2),
     ):
         card = Machine(torch.device("cuda"), torch.bfloat16, int(float(gib) * GIB), "a card", ranks)
-        settings = TrainSettings(engine="vllm", compile=compile)
+        settings = TrainSettings(**PAPER_SETTINGS, engine="vllm", compile=compile)
         plan = training_memory(_source(Path(folder, "real"), config), card, settings, int(rank))
         learner, sleeps = _scaled_learner(plan, _source(Path(folder, "small"), small)), plan.must_sleep()
 

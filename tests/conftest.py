@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 from abbel_cli.cli import main
+from abbel_cli.core.settings import PAPER_SETTINGS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -82,5 +83,5 @@ def toy_recipe(tiny, tmp_path):
     file = tmp_path / "toy.yaml"
     values = {"env": TOY_ENV, "model": str(tiny().folder), "precision": "fp32", "engine": "embedded", "steps": 2}
     values |= {"tasks_per_step": 3, "max_reply_tokens": 8, "lr": 1e-3, "lora_rank": 0, "test": {"episodes": 6}}
-    file.write_text(json.dumps(values))
+    file.write_text(json.dumps({**PAPER_SETTINGS, **values}))
     return file

@@ -61,7 +61,7 @@ class Observer:
 
     def on_belief(self, play: "EpisodeRunner", written: WrittenBelief) -> None: ...
 
-    async def finish(self) -> None:
+    async def finish(self, episode: Episode) -> None:
         """Is awaited once the episode is scored, while its game is still open."""
 
     async def close(self) -> None:
@@ -133,15 +133,16 @@ class EpisodeRunner:
         """Plays to the end. An outage, or a fault in the environment's code, is recorded and gives no reward."""
         episode = self.episode
         try:
-            episode.task = self.env.draw(self.split, episode.index, self.settings.seed)
-            self.game = self.env.start(episode.task, random.Random(self.task_seed))
             try:
+                episode.task = self.env.draw(self.split, episode.index, self.settings.seed)
+                self.game = self.env.start(episode.task, random.Random(self.task_seed))
                 episode.end = await self._turns()
                 await self._score()
-                await self.observer.finish()
+                await self.observer.finish(episode)
             finally:
                 await self.observer.close()
-                await self.game.close()
+                if hasattr(self, "game"):
+                    await self.game.close()
         except AbbelError:
             raise
         except Exception as error:

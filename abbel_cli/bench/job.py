@@ -15,7 +15,7 @@ import torch
 
 from abbel_cli.bench.settings import BenchSettings
 from abbel_cli.bench.workload import PlannedEpisode, lock_step, replay_steps
-from abbel_cli.core.settings import TrainSettings
+from abbel_cli.core.settings import PAPER_SETTINGS, TrainSettings
 from abbel_cli.engines.launch import choose_engine
 from abbel_cli.learner.hybrid_engine import open_hybrid_engine
 from abbel_cli.learner.learner import Update
@@ -127,9 +127,9 @@ def open_bench(options: BenchSettings) -> Iterator[BenchSetup]:
         engine=options.engine,
         lr=1e-6,
         max_prompt_tokens=512,
-        tasks_per_step=tasks,
         compile=options.compile,
         staleness=options.staleness,
+        **{**PAPER_SETTINGS, "tasks_per_step": tasks},
     )
     with TemporaryDirectory(prefix="abbel-") as folder:
         source = (

@@ -11,7 +11,7 @@ import torch
 from abbel_cli.bench.allocations import with_peak_bytes
 from abbel_cli.bench.workload import PlannedCall, PlannedEpisode, lock_step, replay_episodes
 from abbel_cli.core.records import Tokens
-from abbel_cli.core.settings import TrainSettings
+from abbel_cli.core.settings import PAPER_SETTINGS, TrainSettings
 from abbel_cli.engines.agreement import is_rounding
 from abbel_cli.engines.launch import choose_engine, engine_notes
 from abbel_cli.learner.hybrid_engine import HybridEngine, check_sync_on, open_hybrid_engine
@@ -32,7 +32,7 @@ async def try_training(progress: Progress) -> dict[str, str]:
     """Trains with LoRA, and then with all weights. A line that starts with `FAILED` says what did not hold."""
     machine, found = Machine.detect(), dict[str, str]()
     found["shape"] = shape = "qwen2.5-1.5b" if machine.has_gpu else "smollm2-135m"
-    settings = TrainSettings(lr=1e-5, max_prompt_tokens=512, compile=machine.has_gpu)
+    settings = TrainSettings(**PAPER_SETTINGS, lr=1e-5, max_prompt_tokens=512, compile=machine.has_gpu)
     with TemporaryDirectory(prefix="abbel-") as folder:
         source = random_model(shape, Path(folder))
         for how, rank in (("LoRA", DEFAULT_LORA_RANK), ("all weights", 0)):

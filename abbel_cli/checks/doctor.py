@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from abbel_cli.core.settings import TrainSettings
+from abbel_cli.core.settings import PAPER_SETTINGS, TrainSettings
 from abbel_cli.engines.launch import choose_engine
 from abbel_cli.models.defaults import SHAPES, default_model, random_model
 from abbel_cli.models.machine import GIB, Machine
@@ -61,7 +61,7 @@ def _needs(machine: Machine) -> dict[str, str]:
         with TemporaryDirectory() as folder:
             source = random_model(shape, Path(folder))
             for how, rank in (("all weights", 0), ("LoRA", DEFAULT_LORA_RANK)):
-                memory_plan = training_memory(source, machine, TrainSettings(), rank)
+                memory_plan = training_memory(source, machine, TrainSettings(**PAPER_SETTINGS), rank)
                 needs[f"{shape}, {how}"] = (
                     f"about {memory_plan.min_bytes / GIB:.0f} GiB: {'fits' if memory_plan.fits else 'does not fit'}"
                 )

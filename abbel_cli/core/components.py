@@ -26,6 +26,7 @@ COMPONENTS = {
         "summary": "abbel_cli.agent.budgeted:Summary",
     },
     "grader": {
+        "likelihood": "abbel_cli.grading.likelihood:Likelihood",
         "reconstruction": "abbel_cli.grading.reconstruction:Reconstruction",
         "domain": "abbel_cli.grading.domain:Domain",
         "outcome": "abbel_cli.grading.base:OutcomeGrader",

@@ -22,6 +22,8 @@ CHECKPOINTING = (
     *("eval_every", "on_checkpoint", "on_checkpoint_timeout"),
 )
 """These two hold the settings that change no result's distribution."""
+PAPER_SETTINGS: dict[str, Any] = {"tasks_per_step": 16, "group_size": 2, "kl_coef": 0.01, "entropy_coef": 0.001}
+"""Where the paper differs from our defaults. Its own environments keep these."""
 TEMPLATE_DATE = date(2026, 1, 1)
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 """The names by which chat templates know `--thinking`."""
@@ -168,14 +170,16 @@ class PlaySettings(Settings):
 
 class TrainSettings(PlaySettings):
     steps: int = option(140, "GRPO steps. Raise it to continue a finished run.", "Training", ge=0)
-    tasks_per_step: int = option(16, "Tasks in a step.", "Training", ge=1)
-    group_size: int = option(2, "Episodes of each task.", "Training")
-    lr: float | None = option(None, "Learning rate; 1e-6, or 1e-5 with LoRA.", "Training", ge=0)
+    tasks_per_step: int = option(8, "Tasks in a step.", "Training", ge=1)
+    group_size: int = option(4, "Episodes of each task.", "Training")
+    lr: float | None = option(
+        None, "Learning rate; 1e-6, 1e-5 with LoRA, more for a small warm-started model.", "Training", ge=0
+    )
     lora_rank: int | None = option(
         None, "0 trains all weights; by default 0 where that fits, else 32.", "Training", ge=0
     )
-    kl_coef: float = option(0.01, "Weight of the KL to step 0; 0 skips the reference pass.", "Training", ge=0)
-    entropy_coef: float = option(0.001, "Weight of the entropy bonus.", "Training", ge=0)
+    kl_coef: float = option(0.0, "Weight of the KL to step 0; 0 skips the reference pass.", "Training", ge=0)
+    entropy_coef: float = option(0.0, "Weight of the entropy bonus.", "Training", ge=0)
     weight_decay: float = option(0.01, "AdamW's weight decay.", "Training", ge=0)
     max_grad_norm: float = option(1.0, "Clip the gradient to this norm.", "Training", gt=0)
     staleness: int = option(0, "Start episodes up to this many updates early; 0 is on-policy.", "Training", ge=0)
@@ -217,7 +221,7 @@ class TrainSettings(PlaySettings):
 
     grader: str | None = option(None, f"Grades beliefs: {_choices('grader')}.", "Belief grading")
     grader_weight: float | None = option(
-        None, "Scales the pairs' advantages; 2 for domain, else 1.", "Belief grading", ge=0
+        None, "Scales the pairs' advantages; 16 for likelihood, 2 for domain, else 1.", "Belief grading", ge=0
     )
     pair_scaling: Literal["std", "none"] = option(
         "std", "Whether a pair's advantages are divided by their deviation.", "Belief grading"

@@ -83,17 +83,20 @@ def join_ranks() -> Iterator[RankGroup]:
     import torch
     import torch.distributed as dist
 
-    from abbel_cli.distributed.stopping import heartbeat
+    from abbel_cli.distributed.stopping import heartbeat, on_orderly_end
 
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=ranks.patience)
     ranks.rank, ranks.size = dist.get_rank(), dist.get_world_size()
     ranks.group = dist.new_group(backend="gloo", timeout=ranks.patience)
-    with ranks.on_exit, heartbeat():
+
+    def leave() -> None:
+        if dist.is_initialized():  # A group that is left to the interpreter's exit may abort the process.
+            dist.destroy_process_group()
+
+    with on_orderly_end(leave), ranks.on_exit, heartbeat():
         yield ranks
-    if dist.is_initialized():
-        dist.destroy_process_group()
 
 
 def is_rank() -> bool:

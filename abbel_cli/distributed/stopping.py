@@ -4,7 +4,7 @@ import asyncio
 import os
 import sys
 import threading
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import TypeVar
@@ -23,6 +23,17 @@ _LOOK_EVERY_S = 0.2
 
 class StoppedTogether(KeyboardInterrupt):
     """Raised on every rank at once."""
+
+
+@contextmanager
+def on_orderly_end(action: Callable[[], None]) -> Iterator[None]:
+    """Runs the action after the block, unless that failed. A stop of all ranks together is no failure."""
+    try:
+        yield
+    except StoppedTogether:
+        action()
+        raise
+    action()
 
 
 @contextmanager
@@ -72,17 +83,16 @@ def heartbeat() -> Iterator[None]:
             child.kill()
         os._exit(1)
 
+    def finish() -> None:
+        finished.set()
+        thread.join()
+
     thread = threading.Thread(target=beat, daemon=True)
     thread.start()
     try:
-        yield
+        with on_orderly_end(finish):
+            yield
     except RuntimeError:
         # A collective that lost its peer raises first. If that is the cause, the heartbeat will say it plainly.
         thread.join(3 * _EVERY_S)
         raise
-    except StoppedTogether:
-        finished.set()
-        thread.join()
-        raise
-    finished.set()
-    thread.join()

@@ -81,12 +81,14 @@ class LocalEngine:
         chat = self.counter
         before = chat.encode(chat.as_text(context), add_special_tokens=True) or [chat.end_of_turn]
         pieces = [chat.encode(chat.as_text(target)) for target in targets]
-        scored = list(chain(*pieces))
+        logprobs = iter(await self.logprobs(before, list(chain(*pieces))))
+        return [list(islice(logprobs, len(piece))) for piece in pieces]
+
+    async def logprobs(self, before: list[int], scored: list[int]) -> list[float]:
         if len(before) + len(scored) >= self.sampler.backend.context:
             raise PromptTooLong
         request = Request(before + scored, 1, adapter=self.adapter, scored=len(scored))
-        logprobs = iter((await self.sampler.complete(request)).logprobs if scored else [])
-        return [list(islice(logprobs, len(piece))) for piece in pieces]
+        return (await self.sampler.complete(request)).logprobs if scored else []
 
 
 def _until_stop(chat: ChatFormat, done: SampledTokens, stops: tuple[str, ...]) -> tuple[SampledTokens, str | None]:

@@ -69,7 +69,7 @@ class Game(ABC):
     turns_used: int = 0
     """Kept up to date by the loop."""
     reference: str | None = None
-    """The hidden text that the agent is trying to learn, for `--reconstruct reference`."""
+    """The right answer, as the last of `action_tags` would hold it, for the graders."""
     counts_content_only: bool = False
     """True leaves all wording out of `peak_working_tokens`, and not just the instructions and the task."""
 
@@ -124,7 +124,7 @@ class Game(ABC):
         return posterior.text
 
     def answer_hint(self) -> str:
-        """Returns the hint that demands a final answer now, for the outcome grader."""
+        """Returns the hint that demands a final answer now, for the outcome and likelihood graders."""
         return "This is your last turn: give your final answer now."
 
     async def score_answer(self, action: Action) -> float:

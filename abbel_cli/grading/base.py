@@ -38,6 +38,10 @@ class BeliefCase:
     """`score(context, *targets)`: the current policy's log-probability of each token of each target."""
     answer: Callable[[], Awaitable[float]]
     """What the policy earns by answering at once from this belief."""
+    hindsight: Callable[[], Awaitable[str | None]]
+    """The last action of the group's first successful episode, or None if all have failed."""
+    score_answer: Callable[[str], Awaitable[list[float]]]
+    """The log-probability of each token of an answer, if the policy had to give one at once from this belief."""
 
     @property
     def action(self) -> str:
@@ -61,6 +65,8 @@ class BeliefGrader:
     weight: ClassVar[float] = 1.0
     cutoff: ClassVar[float | None] = None
     """These two are the defaults of `--grader-weight` and `--grade-cutoff`."""
+    scales_pairs: ClassVar[bool] = True
+    """False keeps a small difference in grades small, whatever `--pair-scaling` says."""
     needs_valid_action: ClassVar[bool] = False
     """Whether a belief that follows an invalid action is left ungraded."""
 

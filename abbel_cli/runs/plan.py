@@ -72,7 +72,8 @@ def make_plan(setup: Setup[TrainSettings], has_teacher: bool, ranks: RankGroup) 
     if rank and engine == "vllm":
         served_rank(rank)
     if settings.lr is None:
-        chosen["lr"] = 1e-5 if rank or (warm and source.parameters < _SMALL) else 1e-6
+        is_small_and_warm = warm and source.parameters < _SMALL
+        chosen["lr"] = (3e-4 if rank else 1e-5) if is_small_and_warm else (1e-5 if rank else 1e-6)
     if warm and settings.warm_start_lr is None:
         chosen["warm_start_lr"] = (1e-3 if rank else 3e-4) if source.parameters < _SMALL else (1e-4 if rank else 1e-5)
 

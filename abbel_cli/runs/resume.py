@@ -5,7 +5,7 @@ from dataclasses import replace
 from abbel_cli.agent.episode import task_prompt
 from abbel_cli.agent.spec import AgentSpec
 from abbel_cli.core.schema import merge
-from abbel_cli.core.settings import CHECKPOINTING, EXECUTION, TrainSettings
+from abbel_cli.core.settings import CHECKPOINTING, EXECUTION, PAPER_SETTINGS, TrainSettings
 from abbel_cli.envs.base import Environment
 from abbel_cli.envs.setup import Setup
 from abbel_cli.grading.base import make_grader
@@ -35,7 +35,7 @@ def training_setup(recipe: Recipe, run: Run) -> Setup[TrainSettings]:
     before = {"compile": False, **run.settings()}  # Runs of 0.1.0 were not compiled, and do not say so.
     if (last_command := run.path / "recipe.yaml").exists():
         before["keep_optimizer"] = read_yaml(last_command).get("keep_optimizer", before["keep_optimizer"])
-    setup = recipe.continuing(before, ["keep_optimizer"]).for_training()
+    setup = recipe.continuing(before, ["keep_optimizer", *PAPER_SETTINGS]).for_training()
     chosen = [*_CHOSEN, *make_grader(setup.settings).choices(imitates_teacher=False)]
     unset = [name for name in chosen if getattr(setup.settings, name) in (None, "auto")]
     if setup.settings.model not in (None, before["model"]) and "revision" in unset:

@@ -12,6 +12,7 @@ from typing import Any, Literal, Self, TypeVar
 from pydantic import Field, field_validator, model_validator
 
 from abbel_cli import Action, Environment, Episode, Game, Observation, Score, Split, Task, derive_seed, position_names
+from abbel_cli.core.settings import PAPER_SETTINGS
 from abbel_cli.envs.posterior import Candidates, Posterior
 
 MAX_LISTED_SECRETS = 10_000
@@ -135,6 +136,7 @@ class ComboLock(Environment):
             return self
 
     settings: Settings
+    defaults = PAPER_SETTINGS
 
     @classmethod
     def test_defaults(cls, settings: Settings) -> Mapping[str, Any]:
@@ -171,7 +173,7 @@ class Lock(Game):
         self.vocab, self.secret, self.max_turns = settings.vocab, secret, settings.max_attempts
         self.instructions = INSTRUCTIONS.format_map({**dict(settings), "vocab": " ".join(self.vocab)})
         self.action_format = f"Put your guess, {len(secret)} characters separated by spaces, inside <action></action>."
-        self.attempts, self.opened = 0, False
+        self.attempts, self.opened, self.reference = 0, False, self._written(secret)
         self.known = LockPosterior(self.vocab, [self.vocab] * len(secret))
 
     async def step(self, action: Action) -> Observation:
@@ -195,7 +197,10 @@ class Lock(Game):
         return self.known
 
     def teacher_action(self, rng: random.Random) -> Action:
-        return Action("action", ("" if self.vocab.isdigit() else " ").join(self.known.sample(rng)))
+        return Action("action", self._written(self.known.sample(rng)))
+
+    def _written(self, code: Sequence[str]) -> str:
+        return ("" if self.vocab.isdigit() else " ").join(code)
 
     async def score_answer(self, action: Action) -> float:
         return float(read_guess(action.text, self.vocab, len(self.secret)) == self.secret)

@@ -97,7 +97,8 @@ def pair_advantages(pair: Pair, settings: TrainSettings) -> tuple[float, float]:
         return 0.0, 0.0
     grader = make_grader(settings)
     weight = grader.weight if settings.grader_weight is None else settings.grader_weight
-    grades = group_advantages([grade or 0.0 for grade in pair.grades], settings.pair_scaling == "std")
+    scale = grader.scales_pairs and settings.pair_scaling == "std"
+    grades = group_advantages([grade or 0.0 for grade in pair.grades], scale)
     first, second = (
         weight * (grade - settings.belief_penalty * excess) for grade, excess in zip(grades, grader.excess_tokens(pair))
     )

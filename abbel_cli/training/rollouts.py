@@ -18,7 +18,7 @@ from abbel_cli.engines.clients import Clients
 from abbel_cli.engines.local import LocalEngine
 from abbel_cli.envs.base import Environment
 from abbel_cli.grading.base import BeliefGrader
-from abbel_cli.grading.pairs import PairGrading
+from abbel_cli.grading.pairs import Ending, PairGrading
 from abbel_cli.training.advantages import groups_of, is_tied
 from abbel_cli.util.concurrency import cancel
 
@@ -83,8 +83,9 @@ class Rollouts:
         settings, plays = self.settings, []
         first = refill * _REFILL_STRIDE + (step - 1) * settings.tasks_per_step
         for index in self.clients.ranks.local_share(range(first, first + (tasks or settings.tasks_per_step))):
+            group = list[Ending]()
             for member in range(settings.group_size):
-                grading = PairGrading(self.grader, self.engine, settings) if self.grader else None
+                grading = PairGrading(self.grader, self.engine, settings, group) if self.grader else None
                 play = EpisodeRunner(self.env, self.player, settings, "train", index, member, grading)
                 play.episode.model, play.episode.step, play.episode.group = settings.model or "", step, index
                 plays.append(play)

@@ -2,7 +2,7 @@
 env: gym
 game: game:GuessTheNumber-v0-easy
 mode: abbel
-grader: reconstruction
+grader: likelihood
 
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 lora_rank: 8
@@ -10,7 +10,6 @@ lr: 1e-3
 steps: 10
 tasks_per_step: 2
 group_size: 8
-kl_coef: 0
 max_reply_tokens: 32
 on_slip: end
 

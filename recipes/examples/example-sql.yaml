@@ -10,7 +10,5 @@ lr: 2e-4
 steps: 5
 tasks_per_step: 3
 group_size: 4
-kl_coef: 0
-entropy_coef: 0
 test:
   episodes: 30

@@ -6,15 +6,17 @@ max_reply_tokens: 20
 warm_start_steps: 80
 steps: 0
 test:
-  episodes: 50
+  episodes: 40
 study:
   seeds: [1, 2, 3]
   settings:
-    full: {mode: full, max_prompt_tokens: 4096}
-    window: {mode: window}
-    window-256: {mode: window, max_prompt_tokens: 256}
-    mask: {mode: mask}
-    summary: {mode: summary}
     abbel: {mode: abbel}
+    summary: {mode: summary}
+    window: {mode: window}
+    full: {mode: full, max_prompt_tokens: 8192}
+    # These would be trained on the very prompts of one above, so they share its weights. Passive observations need no
+    # placeholder, and 256 tokens hold a whole training episode.
+    mask: {mode: window, test: {mode: mask}}
+    window-256: {mode: full, max_prompt_tokens: 8192, test: {mode: window, max_prompt_tokens: 256}}
   test_vary:
     turns: [8, 80]

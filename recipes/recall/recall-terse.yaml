@@ -4,8 +4,6 @@ env: whereabouts
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 lora_rank: 0
 compile: false
-kl_coef: 0
-entropy_coef: 0
 warm_start_episodes: 4
 prompts:
   tags: false

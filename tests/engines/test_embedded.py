@@ -135,6 +135,19 @@ def test_a_groups_replies_are_computed_once_until_they_part(tiny, architecture):
     assert [result.ids for result in results] == [complete(alone, [request])[0].ids for request in requests]
 
 
+def test_a_twin_goes_on_when_the_request_that_it_follows_is_aborted(tiny, monkeypatch):
+    monkeypatch.setitem(runners._PROMPT_TOKENS_PER_STEP, "cpu", 16)
+    backend, prompt, finished = EmbeddedBackend(tiny(), cpu()), list(range(10, 60)), {}
+    for key in range(3):
+        backend.add(key, Request([*prompt, key], 1, scored=40))
+    backend.step(), backend.step(), backend.abort(0)
+    while len(finished) < 2:
+        finished |= backend.step()
+    for key, result in finished.items():
+        expected = plain_logprobs(stock(tiny().folder), prompt[:11], [*prompt[11:], key], 1.0)
+        assert result.logprobs == pytest.approx(expected, abs=1e-4)
+
+
 def test_conversations_that_nearly_fill_the_cache_are_not_computed_again(tiny):
     """Each reply is spelled anew in the next prompt, as it is where a tokenizer merges what was sampled apart."""
     sampler, computed = sampler_for(tiny(), cache_tokens=4 * 1200), []

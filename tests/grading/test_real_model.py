@@ -64,6 +64,7 @@ def test_a_starting_model_that_cannot_parse_beliefs_is_refused(abbel, tiny):
         ["--mode", "both"],
         ["--mode", "full-beliefs", "--grader", "reconstruction"],
         ["--belief-every", 2, "--grader", "outcome", "--belief-penalty", 0.01],
+        ["--grader", "likelihood"],
         ["--belief-source", "history"],
         ["--belief-source", "frozen"],
         ["--belief-source", "frozen", "--lora-rank", 4],

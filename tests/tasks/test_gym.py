@@ -98,7 +98,9 @@ def test_gem_games_pass_the_check_and_a_misspelt_one_is_named(abbel):
 
 @needs_gem
 def test_a_real_model_trains_on_a_gem_game_with_graded_beliefs(abbel, smol):
-    assert abbel("train", "example-gem", "--steps", 1, "--out", "run", "--json").json["grad_norm"] > 0
+    """No episode of the first step succeeds, so only reconstruction has something to grade by."""
+    flags = ["--grader", "reconstruction", "--steps", 1, "--out", "run", "--json"]
+    assert abbel("train", "example-gem", *flags).json["grad_norm"] > 0
     episodes = map(json.loads, Path("run/episodes/step_1.jsonl").read_text().splitlines())
     assert any(any(pair["advantages"]) for episode in episodes for pair in episode["pairs"])
 

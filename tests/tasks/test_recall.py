@@ -50,16 +50,10 @@ def test_the_asked_person_last_moved_in_the_first_half():
         assert moves[-1] < 5 and episode.turns[-1].action in lines[moves[-1]]
 
 
-def test_a_careless_teacher_is_often_wrong():
-    assert (
-        0.2
-        < sum(
-            episode.success
-            for episode in taught("whereabouts", 100, people=6, turns=4, moved_within=1, teacher="careless", filler=0)
-        )
-        / 100
-        < 0.55
-    )
+@pytest.mark.parametrize(("teacher", "least", "most"), [("careless", 20, 55), ("inattentive", 40, 70)])
+def test_a_flawed_teacher_is_often_wrong(teacher, least, most):
+    episodes = taught("whereabouts", 100, people=6, turns=4, moved_within=1, teacher=teacher, filler=0)
+    assert least < sum(episode.success for episode in episodes) < most
 
 
 def test_the_ledgers_balances_follow_from_its_entries():

@@ -10,9 +10,10 @@ import torch
 from abbel_cli import Call, Episode, Turn
 from abbel_cli.core.episode_files import read_episodes
 from abbel_cli.core.records import Tokens
-from abbel_cli.core.settings import TrainSettings
+from abbel_cli.core.settings import PAPER_SETTINGS, TrainSettings
 from abbel_cli.learner.objective import Objective
 from abbel_cli.runs.folder import Run
+from abbel_cli.runs.recipe import load_recipe
 from abbel_cli.training.advantages import assign_advantages, training_samples
 from abbel_cli.training.loop import learning_rate
 from abbel_cli.training.losses import clipped
@@ -126,3 +127,21 @@ def test_a_warm_start_from_chat_messages_logs_its_loss(abbel, toy_recipe):
     assert first > math.log(100) > 2 * last
     Path("chat.jsonl").write_text('{"messages": [{"role": "user", "content": "Hello"}]}')
     assert abbel("train", toy_recipe, *flags, "--out", "other").refused("line 1", "no reply")
+
+
+def test_a_users_environment_gets_the_measured_defaults_and_the_papers_keep_their_own():
+    def defaults(target):
+        return [getattr(load_recipe(target).for_training().settings, name) for name in PAPER_SETTINGS]
+
+    assert defaults("whereabouts") == [8, 4, 0, 0]
+    for target in ("combolock", "wordle", "lock-abbel-domain", "colbench-abbel"):
+        assert defaults(target) == [16, 2, 0.01, 0.001]
+
+
+def test_a_run_continues_with_the_defaults_that_it_began_with(abbel, toy_recipe):
+    assert abbel("train", toy_recipe, "--out", "run").code == 0
+    toy_recipe.write_text(
+        json.dumps({k: v for k, v in json.loads(toy_recipe.read_text()).items() if k not in PAPER_SETTINGS})
+    )
+    result = abbel("train", toy_recipe, "--out", "run", "--steps", 3, "--json").json
+    assert result["episodes"] == 3 * 2 and result["kl"] > 0

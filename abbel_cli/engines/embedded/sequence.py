@@ -46,8 +46,8 @@ class Sequence:
 
     @property
     def first_read(self) -> int:
-        """The first position whose logits are needed."""
-        return len(self.tokens) - (self.request.scored or 1)
+        """The first position whose logits are still needed."""
+        return len(self.tokens) - (self.request.scored - len(self.result.ids) if self.request.scored else 1)
 
     def reads(self, count: int) -> int:
         """Returns how many of the next `count` tokens, at their end, need logits."""
@@ -57,7 +57,7 @@ class Sequence:
         """Returns, for each such token, a uniform number to sample with, or else the id that is being scored."""
         if not self.request.scored:
             return [(self._rng.random(), -1)] * reads if reads else []
-        start = self.first_read + 1 + len(self.result.ids)
+        start = self.first_read + 1
         return [(0.0, token) for token in self.request.prompt[start : start + reads]]
 
     def accept(self, token: int, logprob: float) -> None:
@@ -76,8 +76,9 @@ def without_twins(sequences: list[Sequence]) -> list[Sequence]:
     firsts, distinct = dict[Hashable, Sequence](), []
     for sequence in sequences:
         sequence.twins, first = [], sequence
-        if not (sequence.request.scored or sequence.stale):
-            first = firsts.setdefault((sequence.adapter, sequence.request.temperature, *sequence.tokens), sequence)
+        if not sequence.stale:
+            key = (sequence.adapter, sequence.request.temperature, sequence.first_read, *sequence.tokens)
+            first = firsts.setdefault(key, sequence)
         (distinct if first is sequence or sequence.computed else first.twins).append(sequence)
     return distinct
 

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import Field, field_validator
 
 from abbel_cli import Action, Clients, Environment, Episode, Game, Observation, Score, Split, Task, UserError
+from abbel_cli.core.settings import PAPER_SETTINGS
 from abbel_cli.tasks.colbench import data
 from abbel_cli.tasks.colbench.scoring import Scorer
 from abbel_cli.tasks.colbench.simulator import SimulatedUser
@@ -41,7 +42,7 @@ class ColBench(Environment):
             return path and path.expanduser().resolve()
 
     settings: Settings
-    defaults = {"max_reply_tokens": 1000}
+    defaults = {**PAPER_SETTINGS, "max_reply_tokens": 1000}
 
     @classmethod
     def test_defaults(cls, settings: Settings) -> Mapping[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from abbel_cli import Action, Environment, Episode, Game, Observation, Score, Split, Task, UserError
+from abbel_cli.core.settings import PAPER_SETTINGS
 from abbel_cli.tasks.games.data import DEFAULT_FOLDER, GameFile, GamePrompts, find_game, read_game
 from abbel_cli.util.hashing import is_held_out
 
@@ -37,6 +38,7 @@ class PaprikaEnvironment(Environment):
             return path and path.expanduser().resolve()
 
     settings: Settings
+    defaults = PAPER_SETTINGS
     calls_per_turn = 0
     """Those that the game itself makes to other models."""
 

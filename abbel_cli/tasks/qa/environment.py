@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 from pydantic import Field, field_validator, model_validator
 
 from abbel_cli import Clients, Environment, Game, Progress, Split, Task, UserError, derive_seed
+from abbel_cli.core.settings import PAPER_SETTINGS
 from abbel_cli.retrieval.base import MAX_TOPK, AbsolutePath, IndexSettings, Retriever
 from abbel_cli.tasks.qa.data import Questions, load_questions
 from abbel_cli.tasks.qa.game import Quiz, TaughtQuiz
@@ -58,7 +59,7 @@ class QA(Environment):
 
     settings: Settings
     retriever: Retriever
-    defaults = {"max_observation_tokens": 1000}
+    defaults = {**PAPER_SETTINGS, "max_observation_tokens": 1000}
     _progress = Progress()
     _searched: Sequence[Path] = ()
 

@@ -29,6 +29,7 @@ class Quiz(Game):
         self.retriever, self.max_turns, self.topk = retriever, max_turns, topk
         self.instructions = INSTRUCTIONS.format(turns=max_turns)
         self.task = f"Question{'s' * (len(self.questions) > 1)}: {'; '.join(self.questions)}"
+        self.reference = "; ".join(aliases[0] for aliases in self.targets)
         self.answer, self.searches, self.retries = "", 0, 0
         self.unread: tuple[str, Sequence[Hit]] = "", ()
 

@@ -26,8 +26,8 @@ class Whereabouts(RecallEnvironment):
         moved_within: float = Field(
             0.5, gt=0, le=1, description="The share of the stream in which the asked person moves for the last time."
         )
-        teacher: Literal["exact", "careless"] = Field(
-            "exact", description="A careless teacher keeps one move at random, so only the reward says what matters."
+        teacher: Literal["exact", "careless", "inattentive"] = Field(
+            "exact", description="A careless teacher keeps one move at random; an inattentive one misses half of them."
         )
 
     settings: Settings
@@ -58,18 +58,24 @@ class WhereaboutsGame(StreamGame):
 
     def __init__(self, settings: Whereabouts.Settings, task: Task, rng: random.Random) -> None:
         super().__init__(task["lines"], settings.passive)
-        self.asked, self.rng, self.is_careless = task["asked"], rng, settings.teacher == "careless"
+        self.asked, self.rng, self.teacher = task["asked"], rng, settings.teacher
         self.question = f"Where is {self.asked}?"
         self.task = f"Find {self.asked}." if settings.question == "first" else ""
         self.moves = [re.fullmatch(r"(\w+) went to the (\w+)\.", line) for line in self.lines]
         self.reference = next(move[2] for move in reversed(self.moves) if move and move[1] == self.asked)
         self.places = dict.fromkeys([self.asked] if self.task else PEOPLE[: settings.people], _UNKNOWN)
-        self.kept = (self.asked, _UNKNOWN)
+        self.kept = {self.asked: _UNKNOWN} if self.teacher == "careless" else dict(self.places)
+        """What the teacher remembers."""
 
     def take_in(self, line: int) -> None:
         if move := self.moves[line]:
-            self.places |= {move[1]: move[2]} if move[1] in self.places else {}
-            self.kept = (move[1], move[2]) if self.kept[1] == _UNKNOWN or self.rng.random() < 0.5 else self.kept
+            news = {move[1]: move[2]} if move[1] in self.places else {}
+            self.places |= news
+            if self.teacher == "careless":
+                is_kept = _UNKNOWN in self.kept.values() or self.rng.random() < 0.5
+                self.kept = {move[1]: move[2]} if is_kept else self.kept
+            elif self.teacher == "exact" or self.rng.random() < 0.5:
+                self.kept |= news
 
     async def score_answer(self, action: Action) -> float:
         return float([word for word in re.findall(r"\w+", action.text.lower()) if word in ROOMS] == [self.reference])
@@ -78,8 +84,7 @@ class WhereaboutsGame(StreamGame):
         return Posterior({person: [room] for person, room in self.places.items()}, [*ROOMS, _UNKNOWN])
 
     def teacher_belief(self) -> str:
-        known = [self.kept] if self.is_careless else self.places.items()
-        return "\n".join(f"{person}: {room}" for person, room in known)
+        return "\n".join(f"{person}: {room}" for person, room in self.kept.items())
 
     def teacher_answer(self) -> str:
-        return self.kept[1] if self.is_careless else self.places[self.asked]
+        return self.kept.get(self.asked, next(iter(self.kept.values())))

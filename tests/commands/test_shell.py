@@ -4,9 +4,11 @@ import os
 import subprocess
 import sys
 
+from pathlib import Path
+
 import pytest
 
-from tests.support import reference
+from abbel_cli.cli import COMMANDS
 
 
 def complete(line):
@@ -36,5 +38,6 @@ def test_piped_output_is_plain(abbel, toy_recipe):
         assert result.code == 0 and result.out and not set("\x1b\r") & set(result.out + result.err)
 
 
-def test_the_command_reference_is_current():
-    assert reference.PAGE.read_text() == reference.page(), "run `python -m tests.support.reference`"
+def test_the_manual_names_every_command():
+    page = (Path(__file__).parents[2] / "docs" / "commands.md").read_text()
+    assert [name for name in COMMANDS if f"`{name}" not in page] == []

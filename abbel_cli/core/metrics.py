@@ -204,7 +204,7 @@ def step_metrics(episodes: Sequence[Episode]) -> dict[str, Any]:
             "pairs": len(pairs),
             "pairs_used": sum(pair.used for pair in pairs) / beliefs,
             "pairs_abstained": sum(not pair.used for pair in pairs),
-            "pairs_tied": fmean(pair.grades[0] == pair.grades[1] for pair in pairs),
+            "pairs_tied": fmean([pair.grades[0] == pair.grades[1] for pair in pairs if pair.used] or [0]),
             "grade": fmean(grades) if grades else None,
         }
     return metrics

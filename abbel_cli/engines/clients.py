@@ -2,7 +2,7 @@
 
 import resource
 from contextlib import AsyncExitStack
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from abbel_cli.core.engine import Engine
 from abbel_cli.core.settings import EvalSettings
@@ -28,17 +28,17 @@ class Clients(AsyncExitStack):
         self.progress, self.ranks = progress or Progress(), ranks or RankGroup()
         self.costs = CostTracker(self.progress)
         self.local: list[LocalEngine] = []
-        self._timeout_s = 900.0
+        self._patience: dict[str, Any] = {}
         self._engines: dict[tuple[str | None, ...], Engine] = {}
 
     @property
     def uses_servers(self) -> bool:
         return any(url for _, url, _, _ in self._engines)
 
-    def follow(self, settings: EvalSettings) -> None:
+    def follow(self, settings: EvalSettings, **patience: int) -> None:
         """Holds every server to an evaluation's cap and patience. Call it before opening any."""
         self.costs.set_terms(settings.max_cost, settings.prices)
-        self._timeout_s = settings.request_timeout
+        self._patience = {"timeout_s": settings.request_timeout, **patience}
 
     async def model(
         self, name: str, url: str | None = None, key_env: str | None = None, effort: str | None = None
@@ -53,7 +53,7 @@ class Clients(AsyncExitStack):
             from abbel_cli.engines.http import HttpEngine
 
             allow_sockets()
-            engine = HttpEngine(url, name, key_env, effort=effort, timeout_s=self._timeout_s, costs=self.costs)
+            engine = HttpEngine(url, name, key_env, effort=effort, costs=self.costs, **self._patience)
             return await self.enter_async_context(engine)
         return self.load(name)
 

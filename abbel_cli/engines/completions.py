@@ -156,7 +156,7 @@ class _Answer(_Wire):
 
 
 def read_completion(status: int, headers: Mapping[str, str], text: str, asked: list[Message]) -> Completion:
-    """Raises a Fault for anything else. What arrives with HTTP 200 may be a failure too."""
+    """Raises a RequestFailure for anything else. What arrives with HTTP 200 may be a failure too."""
     answer = _Answer()
     with suppress(ValidationError):
         answer = _Answer.model_validate_json(text)

@@ -202,4 +202,4 @@ class EpisodeRequests:
         return f"{digest}-{self._asked[digest]}"
 
 
-_CURRENT: ContextVar[EpisodeRequests | None] = ContextVar("tab", default=None)
+_CURRENT: ContextVar[EpisodeRequests | None] = ContextVar("episode_requests", default=None)

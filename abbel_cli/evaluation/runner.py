@@ -83,7 +83,7 @@ class _StoredEpisode(EpisodeRunner):
         return episode
 
 
-async def served_player(settings: EvalSettings, clients: Clients) -> Player:
+async def served_player(settings: EvalSettings, clients: Clients) -> ModelPlayer:
     """Returns the model behind --base-url."""
     engine = await clients.model(
         str(settings.model), settings.base_url, settings.api_key_env, settings.reasoning_effort

@@ -51,7 +51,7 @@ class RowId:
 
 
 def read_rows(folder: Path) -> dict[str, Any]:
-    """Returns what `eval.json` records of each row, by its cell's key."""
+    """Returns what `eval.json` records of each row, by its key."""
     cells = read_manifest(folder / EVAL_MARKER, FORMAT)["cells"]
     return {key: upgraded(row, row["settings"].get("weights")) for key, row in cells.items()}
 
@@ -97,7 +97,7 @@ class EvalStore:
                     store.write_summary()
 
     def stored_as(self, row_id: RowId, weights: str | None, run: Run | None) -> RowId:
-        """Returns the cell under the name that this folder knows its run or model by, which may since have changed."""
+        """Returns the row under the name that this folder knows its run or model by, which may since have changed."""
         name = row_id.run or row_id.model
         rows = {
             json.loads(key)[1]: row

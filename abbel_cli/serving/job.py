@@ -6,13 +6,12 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from abbel_cli.agent.players import ModelPlayer
 from abbel_cli.agent.spec import AgentSpec, counter_for, home_of
 from abbel_cli.core.components import build_settings
 from abbel_cli.engines.chat_server import ChatServer
 from abbel_cli.engines.clients import Clients
-from abbel_cli.engines.http import HttpEngine
 from abbel_cli.evaluation.one_episode import local_player
+from abbel_cli.evaluation.runner import served_player
 from abbel_cli.runs.folder import Run
 from abbel_cli.runs.idle_settings import changed_among, idle_settings, refuse_idle
 from abbel_cli.serving.endpoint import MemoryEndpoint
@@ -59,7 +58,8 @@ async def serving(
     if not spec.is_complete:
         progress.note(f"{run} does not record its instructions and tags; repeat its `abbel train` to add them.")
     async with Clients(progress) as clients:
-        player = await (_served_player if settings.is_served else local_player)(settings, clients)
+        clients.follow(settings, attempts=_UPSTREAM_ATTEMPTS)
+        player = await (served_player if settings.is_served else local_player)(settings, clients)
         if not settings.is_served:  # A mode that fills its budget must not outgrow the model.
             room = cast("LocalEngine", player.engine).sampler.backend.context - (settings.max_reply_tokens or 0)
             settings = settings.model_copy(update={"max_prompt_tokens": min(settings.prompt_limit, room)})
@@ -69,20 +69,6 @@ async def serving(
         server = ChatServer(endpoint.answer, name, key, pages={"/stats": lambda: dict(endpoint.totals)})
         async with server.listening(settings.host, settings.port) as url:
             yield url, endpoint
-
-
-async def _served_player(settings: ServeSettings, clients: Clients) -> ModelPlayer:
-    engine = HttpEngine(
-        str(settings.base_url),
-        str(settings.model),
-        settings.api_key_env,
-        effort=settings.reasoning_effort,
-        timeout_s=settings.request_timeout,
-        costs=clients.costs,
-        attempts=_UPSTREAM_ATTEMPTS,
-    )
-    writer = await clients.model(settings.belief_model) if settings.belief_model else None
-    return ModelPlayer(await clients.enter_async_context(engine), settings, writer)
 
 
 async def serve(run: Path | None, flags: Mapping[str, Any], progress: Progress, trust_code: bool = False) -> None:

@@ -7,6 +7,7 @@ import pytest
 from abbel_cli.agent.episode import EpisodeRunner
 from abbel_cli.agent.players import ModelPlayer
 from abbel_cli.core.components import build_settings
+from abbel_cli.core.metrics import step_metrics
 from abbel_cli.core.records import Pair
 from abbel_cli.core.settings import TrainSettings
 from abbel_cli.engines.launch import open_helper
@@ -83,3 +84,4 @@ def test_without_a_right_answer_a_success_in_the_group_gives_one(monkeypatch, la
     monkeypatch.setattr(pairs, "_score_answer", score_answer)
     failed, _, last = asyncio.run(play_together([member("135", "135"), member(), member("135", last_guess)]))
     assert answers == scored and [pair.used for pair in failed.pairs + last.pairs] == [bool(scored)] * 2
+    assert step_metrics([failed, last])["pairs_tied"] == bool(scored)  # A pair without grades is no tie.

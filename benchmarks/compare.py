@@ -23,7 +23,7 @@ from abbel_cli.cpu.allocator import keep_freed_memory
 from abbel_cli.engines.launch import open_sampler
 from abbel_cli.models.machine import GIB
 from abbel_cli.util.progress import Progress
-from benchmarks.trl_peer import single_turn_step, trl_step
+from benchmarks.trl_peer import TOOL_TURNS, group_step, trl_step
 from benchmarks.upstream import MICRO_BATCH, Upstream
 
 Figures = dict[str, Any]
@@ -31,6 +31,7 @@ Contestant = Callable[[BenchSetup, int], dict[str, Figures]]
 DEFAULTS = {"steps": 3}
 PHASES = ("rollout", "sync", "update", "step")
 STALENESS = 2
+TRL_TASKS = {"trl": 1, "trl_tools": TOOL_TURNS}
 
 
 async def upstreams(setup: BenchSetup, step: int) -> Figures:
@@ -48,12 +49,10 @@ async def upstreams(setup: BenchSetup, step: int) -> Figures:
 
 
 def ours(setup: BenchSetup, step: int) -> dict[str, Figures]:
-    single_turn = single_turn_step(setup.options.seed + step, setup.size[0])
-    lock, single = asyncio.run(time_steps(setup, [setup.work(step), single_turn], Progress()))
-    return {
-        "abbel": {**lock, "peak_memory_gib": peak_memory(setup.memory_plan.machine) / GIB},
-        "abbel_single_turn": single,
-    }
+    groups = [group_step(setup.options.seed + step, setup.size[0], turns) for turns in TRL_TASKS.values()]
+    lock, *others = asyncio.run(time_steps(setup, [setup.work(step), *groups], Progress()))
+    memory = {"peak_memory_gib": peak_memory(setup.memory_plan.machine) / GIB}
+    return {"abbel": lock | memory, **{f"abbel_as_{name}": figures for name, figures in zip(TRL_TASKS, others)}}
 
 
 def upstream(setup: BenchSetup, step: int) -> dict[str, Figures]:
@@ -61,11 +60,11 @@ def upstream(setup: BenchSetup, step: int) -> dict[str, Figures]:
 
 
 def trl(setup: BenchSetup, step: int) -> dict[str, Figures]:
-    warm_up, work = (
-        single_turn_step(-1, setup.size[0], median=2),
-        single_turn_step(setup.options.seed + step, setup.size[0]),
-    )
-    return {"trl": {"step_s": trl_step(setup.memory_plan, warm_up, work)}}
+    found, warm_up = {}, group_step(-1, setup.size[0], median=2)
+    for name, turns in TRL_TASKS.items():
+        work = group_step(setup.options.seed + step, setup.size[0], turns)
+        found[name] = {"step_s": trl_step(setup.memory_plan, warm_up, work)}
+    return found
 
 
 def stale(setup: BenchSetup, steps: int) -> dict[str, Figures]:
@@ -114,12 +113,14 @@ def compare(*, flags: Mapping[str, Any]) -> None:
     ]
     ahead = alone(stale, options, options.steps)["stale"]
     phases = {phase: ratio(rounds, "upstream", "abbel", phase) for phase in PHASES}
-    peer = ratio(rounds, "trl", "abbel_single_turn") if all("trl" in one for one in rounds) else {"ratio": None}
+    has_trl = all("trl" in one for one in rounds)
+    peers = {name: ratio(rounds, name, f"abbel_as_{name}") if has_trl else {"ratio": None} for name in TRL_TASKS}
     own = [one["abbel"] for one in rounds]
     with open_bench(options) as setup:
         memory = {"peak_memory_gib": max(step["peak_memory_gib"] for step in own)}
-        result = {**setup.describe(), "abbel": summarize(setup, own) | memory, "upstream": phases, "trl": peer}
-    ratios = {"stale_ratio": phases["step"]["theirs_s"] / ahead["step_s"], "trl_ratio": peer["ratio"]}
+        result = {**setup.describe(), "abbel": summarize(setup, own) | memory, "upstream": phases, **peers}
+    ratios = {"stale_ratio": phases["step"]["theirs_s"] / ahead["step_s"]}
+    ratios |= {f"{name}_ratio": peer["ratio"] for name, peer in peers.items()}
     print(json.dumps({**result, "stale": ahead, **ratios, "upstream_ratio": phases["step"]["ratio"]}))
 
 

@@ -23,7 +23,7 @@ from abbel_cli.learner.objective import Objective
 from abbel_cli.learner.packing import TrainingSample
 from abbel_cli.models.machine import GIB, Machine
 from abbel_cli.training.losses import clipped
-from benchmarks.trl_peer import ROWS_PER_PASS, single_turn_step, trl_step
+from benchmarks.trl_peer import ROWS_PER_PASS, group_step, trl_step
 
 
 class _Heap(ctypes.Structure):
@@ -62,7 +62,7 @@ def memory(*, flags: Mapping[str, Any]) -> None:
     """Give abbel the calls of one of TRL's passes, and then as many tokens as those hold before prefixes are shared."""
     with open_bench(validate(BenchSettings, flags)) as setup:
         machine, theirs, ours = setup.memory_plan.machine, list[float](), list[float]()
-        work = single_turn_step(setup.options.seed, setup.size[0])
+        work = group_step(setup.options.seed, setup.size[0])
         calls = [episode.calls[0] for episode in work]
         rows = [TrainingSample(Tokens(call.prompt, [n] * call.reply_tokens, []), 1.0) for n, call in enumerate(calls)]
         count = ROWS_PER_PASS[machine.device.type]

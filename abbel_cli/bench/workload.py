@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from abbel_cli.core.records import Tokens
 from abbel_cli.engines.sampler import Request, Sampler
@@ -30,6 +30,8 @@ class PlannedCall:
 class PlannedEpisode:
     calls: list[PlannedCall]
     advantage: float
+    keeps_history: bool = False
+    """Whether each call's prompt follows the last prompt and reply."""
 
 
 def lock_step(seed: int, vocabulary: int, episodes: int = 32, max_attempts: int = 12) -> list[PlannedEpisode]:
@@ -59,10 +61,14 @@ async def replay_call(sampler: Sampler, call: PlannedCall, seed: int, adapter: s
 
 async def replay_episodes(hybrid: HybridEngine, work: Sequence[PlannedEpisode]) -> list[TrainingSample]:
     async def play(seed: int, episode: PlannedEpisode) -> list[TrainingSample]:
-        return [
-            TrainingSample(await replay_call(hybrid.sampler, call, seed, hybrid.adapter), episode.advantage)
-            for call in episode.calls
-        ]
+        samples, history = [], list[int]()
+        for call in episode.calls:
+            tokens = await replay_call(
+                hybrid.sampler, replace(call, prompt=history + call.prompt), seed, hybrid.adapter
+            )
+            samples.append(TrainingSample(tokens, episode.advantage))
+            history = tokens.prompt + tokens.reply if episode.keeps_history else []
+        return samples
 
     return [sample for samples in await gather(play(*numbered) for numbered in enumerate(work)) for sample in samples]
 

@@ -44,7 +44,7 @@ def test_compare_ends_with_a_line_of_json(tiny):
     result = json.loads(run_python("-m", "benchmarks.compare", *flags, "--steps", 1, "--no-compile").splitlines()[-1])
     assert result["upstream_ratio"] == pytest.approx(result["upstream"]["step"]["theirs_s"] / result["abbel"]["step_s"])
     assert result["trl_ratio"] == pytest.approx(result["trl"]["theirs_s"] / result["trl"]["abbel_s"])
-    assert result["stale_ratio"] > 0
+    assert result["stale_ratio"] > 0 and result["trl_tools_ratio"] > 0
 
 
 def test_the_baseline_does_the_same_learning(tiny, tmp_path):

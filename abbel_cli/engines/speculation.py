@@ -8,6 +8,7 @@ from time import perf_counter
 from typing import Protocol
 
 from abbel_cli.engines.sampler import Backend, Request, SampledTokens
+from abbel_cli.util.errors import AbbelError, first_line
 
 DRAFT_TOKENS = 4
 BATCH_SIZES = (8, 32, 128)
@@ -37,7 +38,10 @@ def choose_speculation(backend: DraftingBackend, adapter: str | None) -> str:
     """Sets the backend's limit, and returns a sentence that says what was chosen."""
     limit, cause = 0, ""
     for calls in BATCH_SIZES:
-        plain, drafted = (_trial(backend, adapter, calls, drafts) for drafts in (False, True))
+        try:
+            plain, drafted = (_trial(backend, adapter, calls, drafts) for drafts in (False, True))
+        except Exception as error:  # After a failed pass, the engine cannot be trusted to go on.
+            raise AbbelError(f"The trial of speculation failed ({first_line(error)}); pass --no-speculate.") from error
         if cause := _inexactness(plain, drafted):
             limit = 0
             break

@@ -17,6 +17,5 @@ study:
   seeds: [1, 2, 3, 4, 5]
   settings:
     grpo: {steps: 24, test: {episodes: 64}}
-    grpo-slow: {steps: 24, lr: 3e-4}
     likelihood: {steps: 12, grader: likelihood}
     reconstruction: {steps: 8, grader: reconstruction}

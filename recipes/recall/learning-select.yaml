@@ -15,5 +15,5 @@ test:
 study:
   seeds: [1, 2, 3, 4, 5]
   settings:
-    grpo: {steps: 30, test: {episodes: 64}}
-    paper: {steps: 24, tasks_per_step: 16, group_size: 2, kl_coef: 0.01, entropy_coef: 0.001}
+    grpo: {steps: 26, test: {episodes: 64}}
+    paper: {steps: 20, tasks_per_step: 16, group_size: 2, kl_coef: 0.01, entropy_coef: 0.001}

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from abbel_cli.bench.workload import lock_step
-from abbel_cli.core.settings import TrainSettings
+from abbel_cli.core.settings import PAPER_SETTINGS, TrainSettings
 from abbel_cli.learner.objective import Objective
 from abbel_cli.models.defaults import PAPER_MODEL, SHAPES, SMALL_MODEL, default_model, random_model
 from abbel_cli.models.machine import GIB, Machine
@@ -72,8 +72,8 @@ def card(gib):
 )
 def test_defaults_fit_the_card(tmp_path, shape, gib, rank, sleeps):
     source = random_model(shape, tmp_path)
-    assert default_rank(source, card(gib), TrainSettings()) == rank
-    budget = training_memory(source, card(gib), TrainSettings(), rank)
+    assert default_rank(source, card(gib), TrainSettings(**PAPER_SETTINGS)) == rank
+    budget = training_memory(source, card(gib), TrainSettings(**PAPER_SETTINGS), rank)
     assert budget.fits and budget.must_sleep() == sleeps
 
 

@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from abbel_cli.core.settings import TrainSettings
+from abbel_cli.core.settings import PAPER_SETTINGS, TrainSettings
 from abbel_cli.engines.launch import choose_engine, engine_notes
 from abbel_cli.engines.vllm import engine_options
 from abbel_cli.learner import head, policy, tree_attention
@@ -119,7 +119,7 @@ def validate_on_a_mocked_card(folder):
     from vllm.usage.usage_lib import UsageContext
 
     for rank in (32, 0):
-        plan = training_memory(random_model("qwen2.5-7b", folder), card(40), TrainSettings(), rank)
+        plan = training_memory(random_model("qwen2.5-7b", folder), card(40), TrainSettings(**PAPER_SETTINGS), rank)
         with patch.object(Machine, "capacity", 80 * GIB):
             options = engine_options(plan, 2560, 1, sleeps=not rank, speculates=True)
         options["compilation_config"] = CompilationConfig(**options["compilation_config"])

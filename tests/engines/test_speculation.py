@@ -9,6 +9,7 @@ import pytest
 from abbel_cli.engines import speculation
 from abbel_cli.engines.embedded.backend import EmbeddedBackend
 from abbel_cli.engines.vllm import VllmBackend
+from abbel_cli.util.errors import AbbelError
 from tests.support.models import cpu, write_model
 
 
@@ -68,3 +69,8 @@ def test_a_vllm_that_refuses_speculation_starts_without_it(monkeypatch):
     backend.notes = []
     backend._start({"model": "it", "speculative_config": {"method": "suffix"}})
     assert (backend._llm, backend.can_draft) == ("it", False) and "no Triton" in backend.notes[0]
+
+
+def test_a_trial_that_fails_names_the_flag():
+    with pytest.raises(AbbelError, match="--no-speculate"):
+        speculation.choose_speculation(SimpleNamespace(draft_up_to=lambda calls: 1 / 0), None)

@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 import pytest
 
 from abbel_cli import Progress, train
+from abbel_cli.core.settings import PAPER_SETTINGS
 from abbel_cli.runs.folder import Run
 from tests.conftest import TOY_ENV
 
@@ -18,7 +19,7 @@ CASES = [(rank, grader) for rank in (0, 4) for grader in ("none", "reconstructio
 def curve(rank, grader, out):
     sizes = {"steps": 3, "tasks_per_step": 4, "max_reply_tokens": 200, "lr": 1e-3, "prompts": {"tags": False}}
     exact = {"precision": "fp32", "engine": "embedded", "progress": Progress()}
-    train(TOY_ENV, model=MODEL, lora_rank=rank, grader=grader, out=out, **sizes, **exact)
+    train(TOY_ENV, model=MODEL, lora_rank=rank, grader=grader, out=out, **(PAPER_SETTINGS | sizes), **exact)
     return [line[name] for line in Run(Path(out)).metrics() for name in ("loss", "grad_norm")]
 
 

@@ -73,7 +73,7 @@ class Sequence:
 
 def without_twins(sequences: list[Sequence]) -> list[Sequence]:
     """Returns those that must be computed. A group's replies often begin alike, and count as one until they part."""
-    firsts, distinct = dict[Hashable, Sequence](), []
+    firsts, distinct = dict[Hashable, Sequence](), list[Sequence]()
     for sequence in sequences:
         sequence.twins, first = [], sequence
         if not sequence.stale:
@@ -85,7 +85,7 @@ def without_twins(sequences: list[Sequence]) -> list[Sequence]:
 
 def advance(batch: list[tuple[Sequence, int]], logits_RV: Tensor) -> None:
     """Gives each sequence, which has just computed that many tokens, what its rows of the logits decide."""
-    owners, rows, draws, temperatures = [], [], [], list[float]()
+    owners, rows, draws, temperatures = [], list[int](), [], list[float]()
     for sequence, count in batch:
         reads = sequence.reads(count)
         for owner in (sequence, *sequence.twins):
